@@ -1,6 +1,8 @@
 """Programs that need a process of their own: `python -m tests.reliability.scenes NAME`."""
 
+import ctypes
 import itertools
+import mmap
 import os
 import sys
 import threading
@@ -75,7 +77,30 @@ def exit_among_busy_threads():
     time.sleep(0.1 + np.random.default_rng().random() / 10)
 
 
-SCENES = {scene.__name__: scene for scene in (fork_among_busy_threads, exit_among_busy_threads)}
+def link_between_huge_arrays():
+    """Leaves only single free pages, too far apart for a 32-bit offset, as huge arrays may."""
+    check(load())
+    library, gap, holes = ctypes.CDLL(None), 3 << 30, 64
+    library.mmap.restype = ctypes.c_size_t
+
+    def reserve(size):
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        return library.mmap(None, ctypes.c_size_t(size), 0, flags, -1, ctypes.c_long(0))
+
+    start = reserve(gap * holes)
+    while reserve(mmap.PAGESIZE) > start:
+        pass
+    for number in range(holes):
+        library.munmap(ctypes.c_size_t(start + number * gap), ctypes.c_size_t(mmap.PAGESIZE))
+    for name, function in (("Exp", np.exp), ("Tanh", np.tanh), ("Sin", np.sin)):
+        model = parse(f"g (float[n] x) => (float[n] y) {{ y = {name}(x) }}")
+        assert_close(onnxjit.InferenceSession(model).run(None, {"x": X[0]})[0], function(X[0]))
+
+
+SCENES = {
+    scene.__name__: scene
+    for scene in (fork_among_busy_threads, exit_among_busy_threads, link_between_huge_arrays)
+}
 
 if __name__ == "__main__":
     SCENES[sys.argv[1]]()

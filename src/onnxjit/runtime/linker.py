@@ -41,6 +41,7 @@ class Linker:
     """
 
     def __init__(self, threads: int) -> None:
+        native.check_binary_interfaces()
         self._threads = threads
         self._jit: Any = None
         self._numbers = itertools.count()

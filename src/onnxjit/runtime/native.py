@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -11,12 +12,14 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from onnxjit.runtime import forking
+from onnxjit.runtime.errors import Unsupported
 
 ENTRY, WORKER = "onnxjit_enter", "onnxjit_work"
 
 _METH_FASTCALL = 0x80
 # Places in NumPy's C interface, which it keeps fixed.
-_ARRAY_TYPE, _NEW_FROM_DESCRIPTOR = 2, 94
+_GET_ABI_VERSION, _ARRAY_TYPE, _NEW_FROM_DESCRIPTOR = 0, 2, 94
+_NUMPY_ABI_VERSION = 0x2000000
 
 # llvmlite holds this during each call of LLVM, which any thread may make by dropping a session.
 _LLVM_LOCK = llvm.ffi.lib._lock._lock
@@ -45,16 +48,33 @@ def keep_forever(value: object) -> None:
 def create_jit() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(suppress_errors=True)
+    # The default linker maps code and its constants apart, and aborts if 2 GiB lie between them.
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+
+
+def _numpy_table() -> Any:
+    capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
+    read = python_function(
+        "PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
+    )
+    return ctypes.cast(read(capsule, None), ctypes.POINTER(ctypes.c_size_t))
+
+
+def check_binary_interfaces() -> None:
+    """The launcher reads objects by offset, so on another layout it would crash."""
+    if "t" in getattr(sys, "abiflags", ""):
+        raise Unsupported("free-threaded builds of Python are not supported: use one with the GIL")
+    version = ctypes.PYFUNCTYPE(ctypes.c_uint)(_numpy_table()[_GET_ABI_VERSION])()
+    if version != _NUMPY_ABI_VERSION:
+        raise Unsupported(
+            f"NumPy {np.__version__} has the ABI version {version:#x}, and compiled code needs "
+            f"{_NUMPY_ABI_VERSION:#x}: install NumPy 2"
+        )
 
 
 class Launcher:
     def __init__(self, code: bytes) -> None:
-        capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
-        read = python_function(
-            "PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
-        )
-        numpy_table = ctypes.cast(read(capsule, None), ctypes.POINTER(ctypes.c_size_t))
+        numpy_table = _numpy_table()
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         builder.import_symbol("onnxjit_array_type", numpy_table[_ARRAY_TYPE])
         builder.import_symbol("onnxjit_new_array", numpy_table[_NEW_FROM_DESCRIPTOR])
