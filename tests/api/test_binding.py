@@ -35,6 +35,20 @@ def test_dlpack_shares_memory_both_ways():
         assert np.shares_memory(np.from_dlpack(OrtValue.from_dlpack(source)), array)
 
 
+def test_memory_from_dlpack_can_be_written():
+    for share in (lambda x: x, lambda x: x.__dlpack__()):
+        array = np.arange(3)
+        OrtValue.from_dlpack(share(array)).update_inplace(np.array([7, 8, 9]))
+        assert array.tolist() == [7, 8, 9]
+
+
+def test_read_only_memory_from_dlpack_stays_as_it_is():
+    array = np.frombuffer(bytes(3), np.uint8)
+    # NumPy 2.0 refuses to export it.
+    with pytest.raises((ValueError, BufferError), match=r"read-?only"):
+        OrtValue.from_dlpack(array).update_inplace(np.ones(3, np.uint8))
+
+
 def test_bits_can_be_given_another_type():
     value = OrtValue.ortvalue_from_numpy_with_onnx_type(np.uint16([0x3FC0]), TensorProto.BFLOAT16)
     assert (value.numpy().dtype, value.numpy().item()) == (ml_dtypes.bfloat16, 1.5)

@@ -190,7 +190,9 @@ def test_numpy_gets_only_a_copy():
     value = on_gpu(X)
     with pytest.raises((RuntimeError, BufferError), match="device"):
         np.from_dlpack(value)
-    np.testing.assert_array_equal(np.from_dlpack(value, device="cpu"), X)
+    # What `np.from_dlpack(value, device="cpu")` asks for, from NumPy 2.1 on.
+    capsule = value.__dlpack__(dl_device=(1, 0), copy=None, max_version=(1, 0))
+    np.testing.assert_array_equal(np.from_dlpack(dlpack.Capsule(capsule)), X)
 
 
 @pytest.mark.skipif(not IS_REAL, reason="PyTorch needs a real GPU")

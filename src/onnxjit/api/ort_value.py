@@ -66,7 +66,7 @@ class OrtValue:
 
         if dlpack.is_on_gpu(data):
             return cls(cuda_array().from_dlpack(data, is_bool=is_bool_tensor))
-        array = np.from_dlpack(data if hasattr(data, "__dlpack__") else dlpack.Capsule(data))
+        array = dlpack.consume_on_host(data)
         return cls.ortvalue_from_numpy(array.view(bool) if is_bool_tensor else array)
 
     def __dlpack__(self, **keywords: Any) -> Any:
