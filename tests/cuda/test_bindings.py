@@ -30,6 +30,7 @@ def test_the_real_bindings_take_our_arguments(emulated):
         session.run(None, feeds)
     values = [onnxjit.OrtValue.ortvalue_from_numpy(feeds["x0"], "cuda") for _ in range(2)]
     values[0].update_inplace(onnxjit.OrtValue.from_dlpack(values[1]))
+    session.io_binding().synchronize_inputs()
     with pytest.raises(onnxjit.EPFail, match="are free"):
         onnxjit.OrtValue.ortvalue_from_shape_and_type([1 << 40], np.uint8, "cuda")
     del session

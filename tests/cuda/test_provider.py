@@ -74,6 +74,8 @@ def _no_library(name):
     [
         ("device_count", 0, "no GPU to offer.*NO_DEVICE"),
         ("version", 11_080, "for CUDA 11, and 12 is the oldest"),
+        ("version", 12_080, r"libcublas is for CUDA 13.*driver.*12\.8.*onnxjit\[cuda12\]"),
+        ("library_versions", {"cublas": 13_000, "cudnn": 14_000}, "libcudnn is for CUDA 14"),
         ("capability", (6, 1), "compute capability 6.1, and 7.5 is the oldest"),
         ("driver", None, "no NVIDIA driver was found"),
         ("library", None, "libcudnn was not found"),
@@ -94,6 +96,15 @@ def test_what_is_missing_is_named(emulated, monkeypatch, name, value, cause):
         session = InferenceSession(LAYER, providers=[CUDA, CPU])
     assert session.get_providers() == [CPU] and caught[0].filename == __file__
     check_layer(session)
+
+
+@pytest.mark.parametrize("driver_version, built_for", [(12_000, 12_090), (13_000, 12_040)])
+def test_libraries_of_the_drivers_major_version_or_older_serve(
+    emulated, monkeypatch, driver_version, built_for
+):
+    monkeypatch.setattr(emulated, "version", driver_version)
+    monkeypatch.setattr(emulated, "library_versions", {"cublas": built_for, "cudnn": built_for})
+    assert onnxjit.why_cuda_is_unavailable() is None
 
 
 def test_without_the_extra_it_is_an_unavailable_name(monkeypatch):

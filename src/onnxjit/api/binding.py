@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,6 +21,7 @@ class IOBinding:
     """Bound memory is read and written when the binding runs, and must stay valid until then."""
 
     def __init__(self, session: InferenceSession) -> None:
+        self._session = session
         fed = [*session.get_inputs(), *session.get_overridable_initializers()]
         self._input_names = [value.name for value in fed]
         self._output_names = [value.name for value in session.get_outputs()]
@@ -97,10 +98,20 @@ class IOBinding:
         self._devices.clear()
 
     def synchronize_inputs(self) -> None:
-        """No effect: a run itself waits for the work on a GPU's default stream."""
+        """Wait for every stream of the session's GPU, and of each that holds an input."""
+        self._synchronize(self._inputs.values())
 
     def synchronize_outputs(self) -> None:
-        """No effect: a run has finished when it returns."""
+        """The same for the outputs. A run itself has finished when it returns."""
+        self._synchronize(self.get_outputs())
+
+    def _synchronize(self, bound: Iterable[Any]) -> None:
+        values = (each.value for each in bound if isinstance(each, OrtValue))
+        arrays = {x.device_id: x for x in values if isinstance(x, DeviceArray)}
+        for provider in self._session._devices:
+            provider.synchronize()
+        for array in arrays.values():
+            array.synchronize()
 
     def run(self, session: InferenceSession, options: RunOptions | None) -> None:
         if not self._buffers:

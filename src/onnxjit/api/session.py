@@ -13,7 +13,7 @@ from onnxjit.api.feeds import FeedReader
 from onnxjit.api.options import RunOptions, SessionOptions
 from onnxjit.api.ort_value import OrtValue
 from onnxjit.api.providers import ProviderOptions, Providers, choose, configured
-from onnxjit.frontend.extensions import Placement
+from onnxjit.frontend.extensions import DeviceProvider, Placement
 from onnxjit.runtime import forking
 from onnxjit.runtime.errors import InvalidArgument, InvalidProtobuf, OnnxJitError
 from onnxjit.runtime.signature import ModelMetadata, ValueInfo, ValueType
@@ -75,12 +75,13 @@ class InferenceSession:
         options = self._sess_options.snapshot()
         try:
             local = hub.local_path(source) if isinstance(source, str) else source
-            devices = configured(self._provider_options, options)
-            self._loaded = loading.LoadedModel(local, options, devices)
+            back_ends = configured(self._provider_options, options)
+            self._loaded = loading.LoadedModel(local, options, back_ends)
         except OnnxJitError as error:
             raise (error.within(source) if isinstance(source, str) else error) from None
         is_file = isinstance(source, str) and local == source
         self._recipe = os.path.abspath(source) if is_file else source, options
+        self._devices = [each for each in back_ends if isinstance(each, DeviceProvider)]
         signature = self._loaded.signature
         self._feed_reader = FeedReader(signature, has_device=self._loaded.has_device)
         self._try_shortcut = self._loaded.runner.try_shortcut
@@ -96,6 +97,8 @@ class InferenceSession:
         wanted = self._look_up_outputs(output_names) if output_names else None
         results = self._try_shortcut(input_feed) if run_options is None else None
         if results is None:
+            for device in self._devices:
+                device.wait_for_caller()
             feed = self._feed_reader.read(input_feed)
             results = self._loaded.runner_for(feed.keys()).run(feed, run_options)
         return results if wanted is None else [results[number] for number in wanted]
@@ -108,8 +111,10 @@ class InferenceSession:
     ) -> list[Any]:
         """Like `run`, but a result that a GPU computes may stay there."""
         numbers = self._look_up_outputs(list(destinations))
-        if not self._loaded.has_device:
+        if not self._devices:
             return self.run(list(destinations), input_feed, run_options)
+        for device in self._devices:
+            device.wait_for_caller()
         feed = self._feed_reader.read(input_feed)
         by_number = dict(zip(numbers, destinations.values(), strict=True))
         results = self._loaded.runner_for(feed.keys()).run(feed, run_options, by_number)
@@ -248,7 +253,7 @@ class InferenceSession:
         vars(self).update(state)
 
 
-_REBUILT = ("_loaded", "_feed_reader", "_try_shortcut")
+_REBUILT = ("_loaded", "_devices", "_feed_reader", "_try_shortcut")
 
 
 def _as_source(model: Any) -> str | bytes:

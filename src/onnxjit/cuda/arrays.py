@@ -75,6 +75,9 @@ class CudaArray(DeviceArray):
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA, self.device_id
 
+    def synchronize(self) -> None:
+        self._device.synchronize()
+
     def to_host(self) -> Array:
         array = np.empty(self.shape, self.dtype)
         self._transfer("cuMemcpyDtoHAsync", memory.address(array), self.address)

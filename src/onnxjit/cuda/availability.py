@@ -6,6 +6,7 @@ from onnxjit.cuda import driver
 from onnxjit.cuda.cublas import CUBLAS
 from onnxjit.cuda.cudnn import CUDNN
 from onnxjit.cuda.driver import Unavailable
+from onnxjit.cuda.libraries import Library
 
 
 def obstacle() -> Unavailable | None:
@@ -13,9 +14,21 @@ def obstacle() -> Unavailable | None:
         _require_gpu()
         for library in (CUBLAS, CUDNN):
             library.load()
+            _require_driver_for(library)
     except Unavailable as error:
         return error
     return None
+
+
+def _require_driver_for(library: Library) -> None:
+    """A library loads with any driver, but runs only on one of its major version or a later one."""
+    (needed, _), (major, minor) = library.cuda_version(), driver.version()
+    if needed > major:
+        raise Unavailable(
+            f"this lib{library.name} is for CUDA {needed}, and the NVIDIA driver supports only "
+            f"{major}.{minor}: update the driver, or replace the libraries with those of "
+            f"onnxjit[cuda{major}]"
+        )
 
 
 def _require_gpu() -> None:

@@ -14,7 +14,7 @@ from onnxjit.runtime.errors import EPFail, InvalidArgument
 
 # The stream that PyTorch and CuPy use unless they are told otherwise.
 DEFAULT_STREAM = 1
-_OLDEST_DRIVER, _OLDEST_GPU = 12_000, (7, 5)
+_OLDEST_DRIVER, _OLDEST_GPU = 12, (7, 5)
 
 
 class Unavailable(EPFail):
@@ -66,10 +66,20 @@ def count_devices() -> int:
         raise Unavailable(f"the NVIDIA driver has no GPU to offer: {error.detail}") from None
     except RuntimeError as error:
         raise Unavailable(f"no NVIDIA driver was found: {error}") from None
-    version = call("cuDriverGetVersion")
-    if version < _OLDEST_DRIVER:
-        raise Unavailable(f"the NVIDIA driver is for CUDA {version // 1000}, and 12 is the oldest")
+    major, _ = version()
+    if major < _OLDEST_DRIVER:
+        raise Unavailable(f"the NVIDIA driver is for CUDA {major}, and 12 is the oldest")
     return call("cuDeviceGetCount")
+
+
+def version() -> tuple[int, int]:
+    """The newest CUDA that the driver supports."""
+    return split_version(call("cuDriverGetVersion"))
+
+
+def split_version(number: int) -> tuple[int, int]:
+    """NVIDIA writes 12.8 as 12080."""
+    return number // 1000, number % 1000 // 10
 
 
 def usable_capability(number: int) -> tuple[int, int]:
@@ -120,6 +130,11 @@ class Device:
 
     def __exit__(self, *_: object) -> None:
         call("cuCtxPopCurrent")
+
+    def synchronize(self) -> None:
+        """Wait for every stream."""
+        with self, self.undisturbed:
+            call("cuCtxSynchronize")
 
     def when_dropped(self, owner: object, release: Callable[..., object], *arguments: Any) -> None:
         """Release something with its owner. What is left at exit goes with the process."""

@@ -91,8 +91,7 @@ class Executable:
             on_host = [not isinstance(x, DeviceArray) for x in arrays]
             on_host += [each == "host" for each in destinations]
             if not all(on_host):
-                stream = lane.options.user_compute_stream or driver.DEFAULT_STREAM
-                driver.call("cuStreamSynchronize", stream)
+                driver.call("cuStreamSynchronize", driver.DEFAULT_STREAM)
             arrays = [*map(self._usable, arrays)]
             layout = self._layout(sizes, on_host)
             results = [*map(self._result, plan.outputs, layout.shapes, destinations)]

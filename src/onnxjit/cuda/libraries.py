@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from onnxjit.cuda.driver import OutOfMemory, Unavailable
+from onnxjit.cuda.driver import OutOfMemory, Unavailable, split_version
 from onnxjit.runtime.errors import EPFail
 
 
@@ -28,19 +28,26 @@ class Library:
     def __init__(self, name: str, describer: str, prototypes: Mapping[str, Sequence[Any]]) -> None:
         """`describer` is the function that names a status."""
         self.name, self._describer, self.prototypes = name, describer, prototypes
+        self._versioner = f"{name}GetCudartVersion"
         self.functions: dict[str, Callable[..., Any]] = {}
 
     def load(self) -> None:
         if self.functions:
             return
         library, functions = find(self.name), {}
-        for name, parameters in {**self.prototypes, self._describer: [ctypes.c_int]}.items():
+        others = {self._describer: [ctypes.c_int], self._versioner: []}
+        results = {self._describer: ctypes.c_char_p, self._versioner: ctypes.c_size_t}
+        for name, parameters in {**self.prototypes, **others}.items():
             if not hasattr(library, name):
                 raise Unavailable(f"this lib{self.name} has no {name}: it is too old or too new")
             function = functions[name] = getattr(library, name)
             function.argtypes = parameters
-            function.restype = ctypes.c_char_p if name == self._describer else ctypes.c_int
+            function.restype = results.get(name, ctypes.c_int)
         self.functions = functions
+
+    def cuda_version(self) -> tuple[int, int]:
+        """The CUDA that it was built for."""
+        return split_version(self.functions[self._versioner]())
 
     def call(self, name: str, *arguments: Any) -> None:
         if status := self.functions[name](*arguments):

@@ -37,5 +37,14 @@ class CudaProvider(DeviceProvider):
             raise Fail(f"{self._strict} is set, and {CUDA} cannot run this node: {reason}")
         return reason
 
+    def wait_for_caller(self) -> None:
+        """Each use of device memory waits for the default stream by itself."""
+        if stream := self._lane.options.user_compute_stream:
+            with self._lane.device:
+                driver.call("cuStreamSynchronize", stream)
+
+    def synchronize(self) -> None:
+        self._lane.device.synchronize()
+
     def compile(self, region: Region) -> Executable:
         return Executable(self._compiler.compile(region), self._lane)

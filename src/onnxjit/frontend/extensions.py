@@ -68,6 +68,14 @@ class DeviceProvider(Provider):
     def gap(self, tensor: Tensor) -> str | None:
         """Why it cannot compute this node. The operator that made it then moves to the CPU."""
 
+    @abstractmethod
+    def wait_for_caller(self) -> None:
+        """Called before each run, since any stage may be the first to read the caller's memory."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all work on the device, whoever has started it."""
+
 
 @dataclass(frozen=True)
 class Extensions:

@@ -45,6 +45,10 @@ class DeviceArray:
         """Overwrite the elements with as many of the same type."""
         raise NotImplementedError
 
+    def synchronize(self) -> None:
+        """Wait for all work on its device, whoever has started it."""
+        raise NotImplementedError
+
     def __dlpack__(self, **keywords: Any) -> Any:
         raise NotImplementedError
 

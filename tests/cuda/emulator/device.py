@@ -44,6 +44,7 @@ class Driver:
     def __init__(self, processor, sources):
         """`sources` gives the LLVM IR that each piece of PTX came from."""
         self.device_count, self.capability, self.version = 2, (8, 0), 13_000
+        self.library_versions = {"cublas": 13_000, "cudnn": 13_000}  # Of CUDA.
         self.capacity, self.spoils_captures = HEAP_BYTES // 2, False
         self.calls, self.mistakes, self.first_arguments = Counter(), [], {}
         self.allocations = {}  # By address: the size and the device.
@@ -226,6 +227,11 @@ class Driver:
         pending, queue.pending = queue.pending, []
         for work in pending:
             work()
+
+    def _cuCtxSynchronize(self):
+        assert all(each.captured is None for each in self._streams.values()), "it spoils a capture"
+        for stream in list(self._streams):
+            self._cuStreamSynchronize(stream)
 
     def _cuStreamBeginCapture(self, stream, mode):
         assert mode == bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL

@@ -64,6 +64,9 @@ class _Library:
             lambda status: ctypes.cast(_STATUS_NAMES[status], POINTER).value
         )
         self.exports.cublasGetStatusName = self.exports.cudnnGetErrorString = describe
+        library = type(self).__name__.lower()
+        version = ctypes.CFUNCTYPE(ctypes.c_size_t)(lambda: driver.library_versions[library])
+        setattr(self.exports, f"{library}GetCudartVersion", version)
 
     def _export(self, name, method):
         def call(*arguments):
