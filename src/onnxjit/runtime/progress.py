@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
 _LISTENER: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
+_AROUND: ContextVar[Callable[[], AbstractContextManager[None]]] = ContextVar(
+    "around", default=nullcontext
+)
 
 
 def report(state: str) -> None:
@@ -22,3 +25,18 @@ def listening(listener: Callable[[str], None]) -> Iterator[None]:
         yield
     finally:
         _LISTENER.reset(token)
+
+
+def compiling() -> AbstractContextManager[None]:
+    """Encloses what a run does to get code that it lacks. Enter it before taking any lock."""
+    return _AROUND.get()()
+
+
+@contextmanager
+def around_compiling(make: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    """Have this thread's runs compile inside `make()`, which may raise to end the run instead."""
+    token = _AROUND.set(make)
+    try:
+        yield
+    finally:
+        _AROUND.reset(token)
