@@ -164,7 +164,7 @@ def test_external_data_is_read_from_beyond_four_gigabytes(tmp_path):
     np.testing.assert_array_equal(answer(model), WEIGHT + 1)
 
 
-def test_external_data_in_a_hub_cache(tmp_path):
+def test_a_model_and_its_data_may_link_into_one_folder(tmp_path):
     save(externalized(), tmp_path / "blobs/1")
     WEIGHT.tofile(tmp_path / "blobs/2")
     snapshot = tmp_path / "snapshots/main"
@@ -172,6 +172,53 @@ def test_external_data_in_a_hub_cache(tmp_path):
     (snapshot / "m.onnx").symlink_to("../../blobs/1")
     (snapshot / "w.bin").symlink_to("../../blobs/2")
     np.testing.assert_array_equal(answer(snapshot / "m.onnx"), WEIGHT + 1)
+
+
+def hub_snapshot(cache, shared):
+    """Lay a model out as huggingface_hub does, with the `shared` files stored as Xet files are."""
+    blobs, snapshot = cache / "models--a--b/blobs", cache / "models--a--b/snapshots/0/onnx"
+    blobs.mkdir(parents=True)
+    snapshot.mkdir(parents=True)
+    contents = {"m.onnx": externalized().SerializeToString(), "w.bin": WEIGHT.tobytes()}
+    for digit, (name, content) in zip("ab", contents.items(), strict=True):
+        (snapshot / name).symlink_to(f"../../../blobs/{digit}")
+        if name in shared:
+            (cache / "blobs" / (digit * 2)).mkdir(parents=True)
+            (blobs / digit).symlink_to(f"../../blobs/{digit * 2}/{digit * 64}")
+        (snapshot / name).write_bytes(content)
+    return snapshot
+
+
+@pytest.mark.parametrize("shared", [[], ["m.onnx"], ["w.bin"], ["m.onnx", "w.bin"]])
+def test_external_data_in_a_hub_cache(shared, tmp_path):
+    snapshot = hub_snapshot(tmp_path / "cache", shared)
+    (tmp_path / "link").symlink_to(snapshot)
+    for folder in (snapshot, tmp_path / "link"):
+        np.testing.assert_array_equal(answer(folder / "m.onnx"), WEIGHT + 1)
+    options = onnxjit.SessionOptions()
+    key = "session.model_external_initializers_file_folder_path"
+    options.add_session_config_entry(key, str(snapshot))
+    np.testing.assert_array_equal(answer(externalized(), options), WEIGHT + 1)
+
+
+@pytest.mark.parametrize(
+    "link, target",
+    [
+        ("models--a--b/blobs/b", "cache/token"),
+        ("models--a--b/blobs/b", "cache/models--c--d/blobs/b"),
+        ("models--a--b/blobs/b", "cache/blobs/bb/bb.refs"),
+        ("models--a--b/blobs/b", f"other/blobs/bb/{'b' * 64}"),
+        (f"blobs/bb/{'b' * 64}", "secret"),
+    ],
+)
+def test_a_hub_cache_admits_no_other_file(link, target, tmp_path):
+    snapshot = hub_snapshot(tmp_path / "cache", ["m.onnx", "w.bin"])
+    (tmp_path / target).parent.mkdir(parents=True, exist_ok=True)
+    WEIGHT.tofile(tmp_path / target)
+    (tmp_path / "cache" / link).unlink()
+    (tmp_path / "cache" / link).symlink_to(tmp_path / target)
+    with pytest.raises(onnxjit.Fail, match="links outside"):
+        onnxjit.InferenceSession(snapshot / "m.onnx")
 
 
 @pytest.mark.parametrize(

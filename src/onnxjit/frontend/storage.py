@@ -9,6 +9,7 @@ from __future__ import annotations
 import io
 import ntpath
 import os
+import re
 import stat
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -27,6 +28,8 @@ from onnxjit.runtime.errors import Fail, InvalidProtobuf, NoSuchFile
 INLINE = "\0"
 # Small enough to be hashed while it is in the processor's cache.
 _CHUNK_BYTES = 1 << 19
+_HUB_REPOSITORY = re.compile(r"(models|datasets|spaces|kernels)--.+")
+_HUB_SHARED_BLOB = re.compile(r"[0-9a-f]{64}")
 
 
 class DiskFile:
@@ -88,7 +91,7 @@ class Storage:
         }
         if isinstance(source, str):
             self._folder = folder or os.path.dirname(source) or os.curdir
-            # A model hub's cache links both a model and its data into one other folder.
+            # A model and its data may both be links into one other folder.
             self._roots = [self._folder, os.path.dirname(_resolve(source))]
         model = self._open_model(source) if isinstance(source, str) else source
         self.stream: io.BufferedIOBase
@@ -156,7 +159,8 @@ class Storage:
         if not is_inside_folder(location):
             raise Fail(f'the external data "{location}" is outside the model\'s folder')
         path = _resolve(os.path.join(self._folder, location))
-        if not any(Path(path).is_relative_to(_resolve(root)) for root in self._roots):
+        is_inside = any(Path(path).is_relative_to(_resolve(root)) for root in self._roots)
+        if not (is_inside or _is_hub_blob(Path(path), Path(_resolve(self._folder)))):
             raise Fail(f'the external data "{location}" links outside the model\'s folder')
         try:
             # Checked first, because opening a pipe would wait for ever.
@@ -177,6 +181,22 @@ def is_inside_folder(location: str) -> bool:
     """Whether a path is relative and stays below its start, by the rules of any system."""
     path = PureWindowsPath(ntpath.normpath(location))
     return not path.anchor and path.parts[:1] != (os.pardir,)
+
+
+def _is_hub_blob(path: Path, folder: Path) -> bool:
+    """Whether `folder` is in a snapshot of huggingface_hub's cache, and `path` is a file's content.
+
+    A snapshot links to its repository's `blobs/ETAG`, which for a Xet file links on to the cache's
+    `blobs/HA/HASH`. Both arguments are resolved, so a `blobs` that is itself a link admits nothing.
+    """
+    for snapshots in folder.parents:
+        repository = snapshots.parent
+        if snapshots.name == "snapshots" and _HUB_REPOSITORY.fullmatch(repository.name):
+            shared = repository.parent / "blobs" / path.name[:2]
+            is_shared = path.parent == shared and _HUB_SHARED_BLOB.fullmatch(path.name)
+            if is_shared or path.parent == repository / "blobs":
+                return True
+    return False
 
 
 def _resolve(path: str) -> str:
