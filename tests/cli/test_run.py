@@ -101,6 +101,68 @@ def test_a_fraction_is_not_rounded_to_an_integer(command):
     assert "holds 1.5" in command("run", model, "-i", "x=[1.5]").err
 
 
+def identity(declared):
+    return parse(f"g ({declared} x) => (y) {{ y = Identity(x) }}")
+
+
+@pytest.mark.parametrize(
+    "declared, text, expected",
+    [
+        (
+            "bool[n]",
+            '["false", "TRUE", "0", 0, 1.0, false]',
+            "[false, true, false, false, true, false]",
+        ),
+        ("bool", '"false"', "false"),
+        ("seq(bool[n])", '[["false"], [true]]', "[[false], [true]]"),
+        ("optional(bool[n])", '["false"]', "[false]"),
+        ("int64[n]", '[9007199254740993, "-2", 3.0]', "[9007199254740993, -2, 3]"),
+        ("float[n]", '[-Infinity, "0.5"]', '["-Infinity", 0.5]'),
+        ("string[n]", '["false", 7]', '["false", "7"]'),
+    ],
+)
+def test_json_values_keep_their_meaning(command, declared, text, expected):
+    out = command("run", identity(declared), "-i", f"x={text}", "--json").out
+    assert out == f'{{"y": {expected}}}\n'
+
+
+@pytest.mark.parametrize(
+    "declared, text, message",
+    [
+        ("bool[n]", '["no"]', "'no' is not TRUE, FALSE"),
+        ("bool[n]", '[""]', "'' is not TRUE, FALSE"),
+        ("bool[n]", "[2]", "holds 2"),
+        ("bool[n]", "[NaN]", "'NaN' is not TRUE"),
+        ("bool[n]", '[{"a": 1}]', "holds {'a': 1}"),
+        ("bool[n]", "[[], true]", "differ in length"),
+        ("seq(int64[n])", "[[1.5]]", "holds 1.5"),
+        ("optional(int64[n])", "[1.5]", "holds 1.5"),
+        ("int64[n]", "[9007199254740993.0]", "lost digits"),
+        ("int4[n]", "[8]", "holds 8"),
+        ("uint8[n]", "[-1.0]", "holds -1"),
+        ("float[n]", "[1e39]", "too large for float32"),
+        ("double[n]", "[1e999]", "too large for float64"),
+        ("double[n]", f"[{10**400}]", "too large"),
+        ("float[n]", '["1,234"]', "thousands separators"),
+        ("string[n]", "[1.10]", "double quotes"),
+        ("string[n]", "[true]", "double quotes"),
+        ("float[n]", '{"x": [1], "x": [2]}', 'the key "x" is given 2 times'),
+    ],
+)
+def test_json_values_that_would_change_are_refused(command, declared, text, message):
+    Path("x.json").write_text(text)
+    status, out, err = command("run", identity(declared), "-i", "x=x.json")
+    assert (status, out) == (1, "")
+    assert message in err
+
+
+def test_a_json_object_feeds_a_map(command):
+    model = parse("""g (map(int64, float) x) => (y) {
+        y = ai.onnx.ml.DictVectorizer<int64_vocabulary=[-1, 2]>(x) }""")
+    assert command("run", model, "-i", 'x={"2": 0.5}', "--json").out == '{"y": [[0.0, 0.5]]}\n'
+    assert "same number" in command("run", model, "-i", 'x={"2": 1, "02": 3}').err
+
+
 def test_names_cannot_drive_the_terminal(command):
     model = parse("g (float[1] x) => (y) { y = Neg(x) }")
     model.graph.output[0].name = model.graph.node[0].output[0] = "\x1b[2J"

@@ -27,6 +27,7 @@ from onnxjit.runtime.signature import Signature
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+    from onnxjit.api.session import InferenceSession
     from onnxjit.engine.planner import Planner
     from onnxjit.frontend.graph import Model
 
@@ -59,6 +60,7 @@ class LoadedModel:
                 if self.cache_key and options.config.is_on(config.NO_SECOND_COPY):
                     # A warm engine holds only the packed weights, and leaves the others on disk.
                     engine = self._start_warm(storage) or engine
+        self.paths = [source, *storage.paths] if isinstance(source, str) else storage.paths
         self.runner = self._make_runner(engine)
         self._overridable = {value.name for value in self.signature.overridable}
 
@@ -168,6 +170,11 @@ class LoadedModel:
             keep_memory=keep_memory,
             has_device=self.has_device,
         )
+
+
+def model_paths(session: InferenceSession) -> list[str]:
+    """The files that a session was read from: the model's own, and those of its external data."""
+    return session._loaded.paths
 
 
 def _on_cpu(planner: Planner) -> list[Placement]:

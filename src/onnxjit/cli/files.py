@@ -8,7 +8,8 @@ import os
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ import numpy as np
 from onnxjit.api import messages
 from onnxjit.api.plain import plain
 from onnxjit.cli import CommandError
+from onnxjit.runtime.replacing import replace
 
 SUFFIXES = (".npy", ".npz", ".json", ".pb")
 
@@ -39,7 +41,7 @@ def read(path: str) -> Any:
     check_suffix(path)
     try:
         if suffix(path) == ".json":
-            return json.loads(Path(path).read_bytes())
+            return from_json(Path(path).read_bytes())
         if suffix(path) == ".pb":
             return Named([messages.read_tensor(path)])
         with open(path, "rb") as file:
@@ -85,19 +87,62 @@ def write(path: str, values: Mapping[str, Any]) -> None:
                             np.save(member, plain(array))
 
 
+def check_destinations(paths: Iterable[str | None], sources: Sequence[str]) -> None:
+    """Refuse to write over a file that the command reads, or twice to one, under any name."""
+    chosen: list[str] = []
+    for path in filter(None, paths):
+        for source in sources:
+            if os.path.isfile(path) and os.path.samefile(path, source):
+                raise CommandError(
+                    f"writing {path} would destroy {source}, which this command reads; "
+                    "choose another name"
+                )
+        if (real := os.path.realpath(path)) in chosen and not _is_stream(Path(path)):
+            raise CommandError(f"{path} is named for two results")
+        chosen.append(real)
+        _check_writable(path)
+
+
+def _is_stream(path: Path) -> bool:
+    return path.exists() and not (path.is_file() or path.is_dir())
+
+
+def _check_writable(path: str) -> None:
+    target = Path(os.path.realpath(path))
+    if _is_stream(Path(path)):
+        return
+    if target.is_dir():
+        raise CommandError(f"cannot write {path}: it is a folder")
+    if not target.parent.is_dir():
+        raise CommandError(f"cannot write {path}: its folder does not exist")
+    # Renaming asks only for the folder's permission, and would pass over the file's own.
+    if target.exists() and not os.access(target, os.W_OK):
+        raise CommandError(f"cannot write {path}: it is read-only")
+
+
 @contextmanager
 def replacing(path: str) -> Iterator[Path]:
     """Yield a file that takes the place of `path` only once it is complete."""
-    target = Path(path)
-    if target.exists() and not target.is_file():
-        yield target  # A pipe or a device must stay what it is.
+    _check_writable(path)
+    if _is_stream(Path(path)):
+        yield Path(path)  # A pipe or a device must stay what it is.
         return
-    target = target.resolve()
-    if not target.parent.is_dir():
-        raise CommandError(f"cannot write {path}: its folder does not exist")
+    target = Path(os.path.realpath(path))
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".onnxjit-") as folder:
         yield Path(folder, target.name)
-        os.replace(Path(folder, target.name), target)
+        replace(Path(folder, target.name), target)
+
+
+def from_json(text: str | bytes) -> Any:
+    """A bare NaN or Infinity is read as its string, so an infinite float was too large a number."""
+    return json.loads(text, parse_constant=str, object_pairs_hook=_without_repeats)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {json.dumps(key)} is given {count} times")
+    return dict(pairs)
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from onnxjit import InferenceSession, InvalidArgument, NodeArg
 from onnxjit.api import samples
-from onnxjit.cli import CommandError, files, terminal
+from onnxjit.cli import CommandError, files, literals, terminal
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, always_random: bool) -> None:
@@ -74,10 +73,20 @@ def read_feed(arguments: argparse.Namespace, session: InferenceSession) -> dict[
     return feed | _make_up(absent, dict(arguments.shape), arguments.seed)
 
 
-def _read_argument(text: str, names: list[str]) -> dict[str, Any]:
+def paths(arguments: argparse.Namespace) -> list[str]:
+    """The files that --input names."""
+    return [source for _, source in map(_split, arguments.input) if os.path.exists(source)]
+
+
+def _split(text: str) -> tuple[str | None, str]:
     name, equals, source = text.partition("=")
-    if not equals or os.path.exists(text):
-        return files.read_named(text, names)
+    return (None, text) if not equals or os.path.exists(text) else (name, source)
+
+
+def _read_argument(text: str, names: list[str]) -> dict[str, Any]:
+    name, source = _split(text)
+    if name is None:
+        return files.read_named(source, names)
     if os.path.exists(source) or files.suffix(source) in files.SUFFIXES:
         content = files.read(source)
         if isinstance(content, files.Named):
@@ -88,25 +97,15 @@ def _read_argument(text: str, names: list[str]) -> dict[str, Any]:
             content = content[name]
         return {name: content}
     try:
-        return {name: json.loads(source)}
-    except ValueError:
-        raise CommandError(f"{source!r} is neither a file nor a JSON value") from None
+        return {name: files.from_json(source)}
+    except ValueError as error:
+        raise CommandError(f"{source!r} is neither a file nor a JSON value: {error}") from None
 
 
 def _typed(value: Any, declared: NodeArg) -> Any:
-    """Give a JSON value the declared type, where the API would round it without a word."""
-    kind, dtype = declared.value_type.kind, declared.value_type.dtype
-    if kind == "map" and isinstance(value, dict) and dtype and dtype.is_integer:
-        return {int(key) if key.lstrip("-").isdecimal() else key: x for key, x in value.items()}
-    if kind != "tensor" or dtype is None or isinstance(value, np.ndarray):
-        return value
-    for element in np.array(value, object).flat:
-        is_fraction = isinstance(element, float) and not element.is_integer()
-        if element is None or (is_fraction and not dtype.is_float):
-            raise CommandError(f'the input "{declared.name}" is {dtype}, and holds {element}')
     try:
-        return np.array(value, dtype.numpy)
-    except (ValueError, TypeError, OverflowError) as error:
+        return literals.typed(value, declared.value_type)
+    except (ValueError, OverflowError) as error:
         raise CommandError(f'the input "{declared.name}" is no {declared.type}: {error}') from None
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import onnxjit
-from onnxjit.cli import CommandError, terminal
+from onnxjit.cli import CommandError, files, inputs, terminal
 
 
 def positive(text: str) -> int:
@@ -53,6 +53,15 @@ def session_options(arguments: argparse.Namespace, **others: Any) -> onnxjit.Ses
 def load(arguments: argparse.Namespace, **options: Any) -> onnxjit.InferenceSession:
     with terminal.progress("Compiling"):
         return onnxjit.InferenceSession(arguments.model, session_options(arguments, **options))
+
+
+def check_destinations(
+    arguments: argparse.Namespace, session: onnxjit.InferenceSession, *paths: str | None
+) -> None:
+    """Call this before the work starts, with every file that the command will write."""
+    from onnxjit.api import loading  # It loads LLVM, which `--help` need not wait for.
+
+    files.check_destinations(paths, [*loading.model_paths(session), *inputs.paths(arguments)])
 
 
 def run_by_name(session: Any, feed: Mapping[str, Any]) -> dict[str, Any]:

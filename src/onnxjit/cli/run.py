@@ -46,6 +46,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.output:
         files.check_suffix(arguments.output)
     session = models.load(arguments, extra_outputs=arguments.fetch)
+    models.check_destinations(arguments, session, arguments.output)
     feed = inputs.read_feed(arguments, session)
     with terminal.progress("Running"):
         results = models.run_by_name(session, feed)

@@ -14,6 +14,7 @@ from onnxjit.frontend import loader, wire
 from onnxjit.frontend.tensors import TensorReader
 from onnxjit.runtime.dtypes import Array
 from onnxjit.runtime.errors import Fail
+from onnxjit.runtime.replacing import replace
 
 # Protobuf cannot write 2 GiB. Weights beyond this go to a second file.
 MOST_INLINE_BYTES = 1 << 30
@@ -32,7 +33,7 @@ def save(proto: onnx.ModelProto, tensors: TensorReader, path: str) -> None:
             _bring_in_weights(model, tensors, draft.with_name(f"{draft.name}.data"))
             draft.write_bytes(model.SerializeToString())
             for file in Path(folder).iterdir():
-                file.replace(Path(path).with_name(file.name))
+                replace(file, Path(path).with_name(file.name))
     except OSError as error:
         raise Fail(f'cannot write the model to "{path}": {error.strerror}') from None
 

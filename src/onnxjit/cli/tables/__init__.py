@@ -14,6 +14,7 @@ from onnxjit.cli import CommandError, files, models, terminal
 from onnxjit.cli.tables import writers
 from onnxjit.cli.tables.delimited import DelimitedTable
 from onnxjit.cli.tables.parquet import ParquetTable
+from onnxjit.runtime.dtypes import STRING
 
 Table = DelimitedTable | ParquetTable
 
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "tables",
         "With --input FILE.csv or FILE.parquet, each input takes the column of its name.\n"
-        "Failing that, a model with one input takes all columns, in order.",
+        "Failing that, a model with one input takes all named columns, in order.",
     )
     names: dict[str, Any] = {"type": lambda text: text.split(","), "default": [], "metavar": "A,B"}
     group.add_argument("--columns", **names, help="the columns of the one input, in order")
@@ -65,6 +66,7 @@ def score(arguments: argparse.Namespace) -> None:
     [path] = arguments.input
     with closing(_open(path, arguments)) as table:
         session = models.load(arguments, extra_outputs=arguments.fetch)
+        models.check_destinations(arguments, session, arguments.output)
         batches = _score_batches(session, table, arguments)
         try:
             writers.write(batches, arguments.output, arguments.json)
@@ -90,13 +92,21 @@ def _open(path: str, arguments: argparse.Namespace) -> Table:
 def _score_batches(
     session: InferenceSession, table: Table, arguments: argparse.Namespace
 ) -> Iterator[Columns]:
+    inputs = session.get_inputs()
+    if isinstance(table, DelimitedTable):
+        named = [*arguments.columns, *arguments.keep]
+        takes_all_as_text = not named and [x.value_type.dtype for x in inputs] == [STRING]
+        table.confirm_header([*named, *(x.name for x in inputs)], takes_all_as_text)
     scorer = Scorer(
         session,
         table.columns,
         chosen=arguments.columns,
         kept=arguments.keep,
         fetched=arguments.fetch,
+        indexes=table.indexes if isinstance(table, ParquetTable) else (),
     )
+    if isinstance(table, DelimitedTable):
+        table.numeric_columns = scorer.numeric_columns
     roomy = min(_MOST_ROWS_PER_BATCH, 1 + _CELLS_PER_BATCH // max(1, len(table.columns)))
     done = 0
     with terminal.progress("Scoring") as update:

@@ -1,31 +1,28 @@
-"""Reads CSV as spreadsheets save it: with byte-order marks, semicolons and decimal commas."""
+"""Reads CSV as spreadsheets save it: finds the names, the rows that count and the decimal mark."""
 
 from __future__ import annotations
 
-import codecs
-import csv
-import io
 import itertools
-import math
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from decimal import Decimal
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from onnxjit import InvalidArgument
 from onnxjit.api.scoring import MISSING, narrowed
-from onnxjit.cli import CommandError
+from onnxjit.cli import CommandError, scalars
+from onnxjit.cli.tables.records import Record, Records
+from onnxjit.runtime.dtypes import STRING, Array, DType, Kind
 
-NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,3})?", re.ASCII)
-_SPECIAL = re.compile(r"[+-]?(nan|inf|infinity)", re.IGNORECASE)
-_PLAIN_CHARACTERS = {mark: re.compile(f"[-+0-9eE{mark}\n]*") for mark in ".,"}
-_TRUTH = {"true": True, "false": False, "1": True, "0": False}
-# In order of preference, because names hold commas more often than they hold the others.
-_DELIMITERS = "\t;,|"
-_LONGEST_CELL = 1 << 26
+_PLAIN_CHARACTERS = {mark: re.compile(f"[-+0-9eE{mark}\n]*") for mark in ("", ".", ",")}
+# The mark in such a number may as well separate thousands.
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_CELLS_AHEAD = 1 << 16
 
 
 class DelimitedTable:
@@ -40,93 +37,87 @@ class DelimitedTable:
         allow_missing: bool,
     ) -> None:
         self.path = path
-        self._allow_missing = allow_missing
-        self._decimal = decimal
-        self._file = _open_text(path, encoding)
+        self.numeric_columns: Sequence[str] = ()  # Only these can show the decimal mark.
+        self._header, self._allow_missing = header, allow_missing
+        self._open = partial(Records, path, encoding, skipped, "," if decimal != "," else ";")
+        self._records = self._open()
+        # With any other delimiter, the mark is known only once a number shows it.
+        self._decimal = decimal or ("." if self._records.delimiter == "," else "")
         try:
-            self._rows = self._read_rows(skipped)
-            self._read_header(header)
+            self._read_header()
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
-        self._file.close()
+        self._records.close()
 
-    def _read_rows(self, skipped: int) -> Iterator[tuple[int, list[str]]]:
-        """Each row that is not blank, after its number in a spreadsheet."""
-        csv.field_size_limit(_LONGEST_CELL)
-        number = skipped
-        try:
-            for _ in itertools.islice(self._file, skipped):
-                pass
-            lines, delimiter, is_spaced = self._find_delimiter()
-            # Spreadsheets use semicolons just where the comma is the decimal mark.
-            self._decimal = self._decimal or (None if delimiter == ";" else ".")
-            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
-            for number, row in enumerate(reader, skipped + 1):
-                if any(row) or row == [""]:
-                    yield number, row
-        except UnicodeError:
-            raise CommandError(
-                f"{self.path} is not {self._file.encoding.removesuffix('-sig')} text: save it as "
-                "CSV UTF-8, or name its --encoding (Excel on Windows often uses cp1252)"
-            ) from None
-        except csv.Error as error:
-            raise CommandError(f"{self.path}, row {number + 1}: bad quoting: {error}") from None
-
-    def _find_delimiter(self) -> tuple[Iterator[str], str, bool]:
-        """Also return the lines, and whether a space belongs to the delimiter, as in "a, b"."""
-        head: list[str] = []
-        for line in self._file:
-            head.append(line)
-            if line.strip() and "".join(head).count('"') % 2 == 0:
-                break
-        text = "".join(head)
-        if "\0" in text:
-            raise CommandError(f"{self.path} holds null bytes: it is binary, or needs --encoding")
-        if declared := re.fullmatch(r'"?sep=([^"\r\n])"?\s*', text):
-            return self._file, declared[1], False
-        unquoted = re.sub(r'"[^"]*"', "", text)
-        delimiter = next((each for each in _DELIMITERS if each in unquoted), ",")
-        is_spaced = 0 < unquoted.count(delimiter) == unquoted.count(f"{delimiter} ")
-        return itertools.chain(head, self._file), delimiter, is_spaced
-
-    def _read_header(self, header: bool | None) -> None:
-        number, cells = next(self._rows, (0, []))
-        names = [cell.strip() for cell in cells]
-        while names and not names[-1]:
-            names.pop()
-        if not names:
+    def _read_header(self) -> None:
+        self._rows: Iterator[Record] = iter(self._records)
+        if self._header is False:
+            self.columns = [str(position + 1) for position in range(self._look_for_width())]
+            self._names_row = 0
+        else:
+            self._names_row, cells = next((x for x in self._rows if _extent(x[1])), (0, []))
+            self.columns = [cell.strip() for cell in cells[: _extent(cells)]]
+        if not self.columns:
             raise CommandError(f"{self.path} is empty")
-        if header is None and all(NUMBER.fullmatch(name) for name in names):
-            raise CommandError(
-                f"the first row of {self.path} holds only numbers: pass --no-header if it is "
-                "data, or --header if these are names"
-            )
-        if header is False:
-            names = [str(position) for position in range(1, len(names) + 1)]
-            self._rows = itertools.chain([(number, cells)], self._rows)
-        self.columns = names
-        self.positions = {name: position for position, name in enumerate(names)}
+        self.positions = {name: position for position, name in enumerate(self.columns)}
+
+    def _look_for_width(self) -> int:
+        """Without names, an empty cell at the end of a row is a missing value or mere padding."""
+        self._rows, ahead = itertools.tee(self._rows)
+        rows = (cells for _, cells in ahead if _extent(cells) or len(cells) > 1)
+        if self._allow_missing:
+            return len(next(rows, []))
+        first = next(filter(_extent, rows), [])
+        later = itertools.islice(rows, _CELLS_AHEAD // max(1, len(first)))
+        return min(len(first), max(map(_extent, itertools.chain([first], later))))
+
+    def confirm_header(self, wanted: Sequence[str], could_be_text: bool) -> None:
+        """Refuse a first row that may be data, unless it has one of the `wanted` names."""
+        names = {name.casefold() for name in self.columns if scalars.could_be_name(name)}
+        if self._header is not None or not names.isdisjoint(map(str.casefold, wanted)):
+            return
+        for cell in filter(None, self.columns):
+            if could_be_text or cell.casefold() not in names:
+                raise InvalidArgument(
+                    f"row {self._names_row} holds {cell!r}, which may be a name or a value: pass "
+                    "--no-header if the row is data, --header if it has the names, or --skip-rows "
+                    "if it is a title"
+                )
 
     def batches(self, rows: int) -> Iterator[_Rows]:
-        width = len(self.columns)
-        filled = (x for x in self._rows if width == 1 or len(x[1]) > 1 or x[1][0].strip())
-        while chunk := list(itertools.islice(filled, rows)):
-            for number, cells in chunk:
-                if len(cells) < width or any(cells[width:]):
-                    raise CommandError(
-                        f"{self.path}, row {number}: it has {len(cells)} cells, and the first row "
-                        f"has {width}; look for an unquoted separator, or for a title above the "
-                        "names (--skip-rows)"
-                    )
+        counted = self._counted_rows()
+        while chunk := list(itertools.islice(counted, rows)):
             yield _Rows(self, chunk)
 
-    def parse_quickly(self, cells: list[str]) -> np.ndarray[Any, Any] | None:
+    def _counted_rows(self) -> Iterator[Record]:
+        """A row of empty cells is a gap in the sheet, unless values may be missing."""
+        width, last = len(self.columns), self._names_row
+        for number, cells in self._rows:
+            if not (extent := _extent(cells)):
+                is_row = self._allow_missing and len(cells) >= width
+                # A lone empty cell that is quoted was written on purpose.
+                if not (is_row or (width == 1 and cells == [""])):
+                    continue
+            if len(cells) < width or extent > width:
+                raise CommandError(
+                    f"{self.path}, row {number}: it has {len(cells)} cells, and the first row "
+                    f"has {width}; look for an unquoted separator, a decimal comma (--decimal) or "
+                    "a title above the names (--skip-rows)"
+                )
+            if width == 1 and self._allow_missing:
+                # In a table of one column, spreadsheets save an empty cell as an empty line.
+                first = max(last + 1, self._records.first_number)
+                yield from ((gap, [""]) for gap in range(first, number))
+            yield number, cells
+            last = number
+
+    def parse_quickly(self, cells: list[str]) -> Array | None:
         """Floats for cells that are all plain numbers, or else None."""
         text = "\n".join(cells)
-        if not (self._decimal and _PLAIN_CHARACTERS[self._decimal].fullmatch(text)):
+        if not _PLAIN_CHARACTERS[self._decimal].fullmatch(text):
             return None
         try:
             values = np.array(text.replace(",", ".").split("\n"), np.float64)
@@ -134,84 +125,83 @@ class DelimitedTable:
             return None
         return values if len(values) == len(cells) and np.isfinite(values).all() else None
 
-    def parse(self, cell: str, dtype: np.dtype[Any]) -> Any:
+    def parse(self, cell: str, dtype: DType) -> int | float:
         """Raises a ValueError that says what is wrong with the cell."""
-        text = cell.strip().replace("\N{MINUS SIGN}", "-")
-        is_float = dtype.kind not in "biu"
-        if not text:
-            if is_float and self._allow_missing:
+        if not (text := scalars.clean(cell)):
+            if self._allow_missing and dtype.is_float:
                 return np.nan
             raise ValueError(MISSING)
-        if text.lower() in _TRUTH:
-            return _TRUTH[text.lower()]
-        if dtype.kind == "b":
-            raise ValueError(f"{cell!r} is not TRUE, FALSE, 1 or 0")
-        if not (NUMBER.fullmatch(text) or (is_float and _SPECIAL.fullmatch(text))):
-            raise ValueError(
-                f"{cell!r} is not a number; format the cells as plain numbers, without units, "
-                "dates or thousands separators"
-            )
-        if mark := "," if "," in text else "." if "." in text else None:
-            self._decimal = self._decimal or mark
-            if mark != self._decimal:
-                raise ValueError(
-                    f'{cell!r} has "{mark}", and the decimal mark is "{self._decimal}"; remove '
-                    "thousands separators, or pass --decimal"
-                )
-        text = text.replace(",", ".")
-        if not is_float:
-            return _parse_integer(text, dtype)
-        if math.isinf(float(text)) and not _SPECIAL.fullmatch(text):
-            raise ValueError(f"{cell!r} is too large for {dtype}")
-        return float(text)
+        if not self._decimal and (mark := _mark(text)):
+            self._decimal = self._settle(text, mark, dtype)
+        return scalars.parse(cell, dtype, self._decimal or ".")
+
+    def _settle(self, text: str, mark: str, dtype: DType) -> str:
+        """Choose the table's decimal mark, at its first number that has a point or a comma."""
+        if not _GROUPED.fullmatch(text):
+            return mark
+        if shown := self._find_decimal():
+            return shown
+        # Spreadsheets use semicolons just where the comma is the decimal mark.
+        if (self._records.delimiter, mark) == (";", ",") and not dtype.is_integer:
+            return mark
+        raise ValueError(
+            f"{text!r} may be a fraction or {text.replace(mark, '')}, and no other number shows "
+            f'which: pass --decimal "{mark}" for the fraction, or remove the thousands separators'
+        )
+
+    def _find_decimal(self) -> str:
+        """Read the table again, up to a number whose mark cannot separate thousands."""
+        if not os.path.isfile(self.path):  # A pipe can be read only once.
+            return ""
+        positions = [self.positions[name] for name in self.numeric_columns]
+        with closing(self._open()) as records:
+            for number, cells in records:
+                if number > self._names_row and len(cells) >= len(self.columns):
+                    for text in (scalars.clean(cells[position]) for position in positions):
+                        if (mark := _mark(text)) and not _GROUPED.fullmatch(text):
+                            return mark
+        return ""
 
 
-def _parse_integer(text: str, dtype: np.dtype[Any]) -> int:
-    value = Decimal(text)
-    if "e" in text.lower() and int(value.as_tuple().exponent) > 0:
-        raise ValueError(f"{text!r} has lost digits to scientific notation; format it as a number")
-    if value != int(value) or not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
-        raise ValueError(f"{text!r} is not a value of {dtype}")
-    return int(value)
+def _extent(cells: list[str]) -> int:
+    """The number of cells up to the last that is filled."""
+    count = len(cells)
+    while count and not cells[count - 1].strip():
+        count -= 1
+    return count
 
 
-def _open_text(path: str, encoding: str | None) -> io.TextIOWrapper[io.BufferedReader]:
-    file = open(path, "rb")  # noqa: SIM115
-    head = file.peek(4)
-    if head.startswith(b"PK\x03\x04"):
-        file.close()
-        raise CommandError(f"{path} is a workbook under another name; save the sheet as CSV")
-    if encoding in (None, "utf-8"):
-        is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        encoding = "utf-16" if is_wide else "utf-8-sig"
-    return io.TextIOWrapper(file, encoding, newline="")
+def _mark(text: str) -> str:
+    mark = "," if "," in text else "." if "." in text else ""
+    return mark if mark and scalars.NUMBER.fullmatch(text) else ""
 
 
 @dataclass
 class _Rows:
     table: DelimitedTable
-    rows: list[tuple[int, list[str]]]
+    rows: list[Record]
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def original(self, column: str) -> np.ndarray[Any, Any]:
+    def original(self, column: str) -> Array:
         position = self.table.positions[column]
         return np.array([cells[position] for _, cells in self.rows], object)
 
-    def values(self, column: str, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    def values(self, column: str, dtype: DType) -> Array:
         cells = self.original(column)
-        if dtype.kind == "O":
+        if dtype is STRING:
             return cells
-        if dtype.kind in "biu":
-            return self._parse_each(column, dtype, dtype)
-        wide = self.table.parse_quickly(cells.tolist())
+        if dtype.is_integer or dtype.kind is Kind.BOOL:
+            return self._parse_each(column, dtype, dtype.numpy)
+        if (wide := self.table.parse_quickly(cells.tolist())) is None:
+            wide = self._parse_each(column, dtype, float)
         try:
-            return narrowed(self._parse_each(column, dtype, float) if wide is None else wide, dtype)
+            return narrowed(wide, dtype.numpy)
         except ValueError as error:
             raise InvalidArgument(f'column "{column}": {error}') from None
 
-    def _parse_each(self, column: str, dtype: np.dtype[Any], held: Any) -> np.ndarray[Any, Any]:
+    def _parse_each(self, column: str, dtype: DType, held: Any) -> Array:
         position, parsed = self.table.positions[column], []
         for number, cells in self.rows:
             try:

@@ -22,6 +22,9 @@ class ParquetTable:
         except self._arrow.ArrowException as error:
             raise CommandError(f"cannot read {path}: {error}") from None
         self.columns: list[str] = self._file.schema_arrow.names
+        # A range of numbers is described there too, and has no column.
+        described = (self._file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+        self.indexes = [name for name in described if isinstance(name, str)]
 
     def close(self) -> None:
         self._file.close(force=True)

@@ -15,7 +15,7 @@ import numpy as np
 from onnxjit.api.arrow_rows import import_arrow, to_record_batch
 from onnxjit.api.scoring import Columns
 from onnxjit.cli import CommandError, files
-from onnxjit.cli.tables.delimited import NUMBER
+from onnxjit.cli.scalars import NUMBER
 
 SUFFIXES = (".csv", ".parquet", ".jsonl")
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
