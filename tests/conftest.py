@@ -8,6 +8,7 @@ from tests.differential.guards import guard_pages
 
 # Set for child processes too. The tests of the cache give it a folder of their own.
 os.environ["ONNXJIT_CACHE_DIR"] = "off"
+os.environ["ONNXJIT_CACHE_FROM_MEMORY"] = "1"  # Tests build their models in memory.
 
 
 @pytest.fixture(params=list(runnable()))

@@ -5,10 +5,12 @@ import gc
 import json
 import math
 import os
+import py_compile
 import resource
 import subprocess
 import sys
 import tracemalloc
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,6 +21,7 @@ import pytest
 
 import onnxjit
 from onnxjit import cli
+from onnxjit.api import environment
 from onnxjit.engine import cache, child
 from onnxjit.engine.records import Record, Writer
 from tests.support import assert_close, parse
@@ -97,7 +100,7 @@ def test_a_changed_weight_file_is_noticed_and_spares_live_sessions(path):
 
 def test_options_that_change_results_change_the_key(path):
     model = parse(GRAPH, w=W).SerializeToString()
-    check(onnxjit.InferenceSession(model))
+    assert onnxjit.InferenceSession(model).cache_key
     options = onnxjit.SessionOptions()
     for weights in (-W, 2 * W):
         options.add_initializer("w", weights)
@@ -226,6 +229,57 @@ def test_concurrent_loads_and_clears(path):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(8)))
+
+
+def test_warm_sessions_keep_no_file_open_and_give_their_mappings_back(path, folder):
+    def mappings():
+        return Path("/proc/self/maps").read_text().count(str(folder))
+
+    check(load(path))
+    gc.collect()
+    before = len(os.listdir("/proc/self/fd"))
+    sessions = [load(path) for _ in range(5)]
+    assert len(os.listdir("/proc/self/fd")) == before and mappings() >= 5
+    assert [check(session) for session in sessions] == [0] * 5
+    sessions.clear()
+    gc.collect()
+    assert mappings() == 0
+
+
+@pytest.mark.parametrize("form", ["zip", "bytecode", "zipped bytecode"])
+def test_the_key_follows_our_code_however_it_is_installed(tmp_path, form):
+    """A package of two modules stands in for ours, whose kernels change between two versions."""
+
+    def describe(name, kernels):
+        root = tmp_path / name
+        (root / "package/api").mkdir(parents=True)
+        sources = {
+            "__init__.py": "",
+            "kernels.py": kernels,
+            "api/__init__.py": "",
+            "api/environment.py": Path(environment.__file__).read_text(),
+        }
+        for relative, text in sources.items():
+            (file := root / "package" / relative).write_text(text)
+            if "bytecode" in form:
+                unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
+                py_compile.compile(file, f"{file}c", relative, invalidation_mode=unchecked)
+                file.unlink()
+        if "zip" in form:
+            with zipfile.ZipFile(f"{root}.zip", "w") as archive:
+                for file in files(root):
+                    archive.write(file, file.relative_to(root))
+        program = "from package.api import environment; print(environment.describe())"
+        variables = {**os.environ, "PYTHONPATH": f"{root}.zip" if "zip" in form else str(root)}
+        return subprocess.check_output([sys.executable, "-c", program], env=variables)
+
+    assert describe("old", "x = 1") == describe("same", "x = 1") != describe("new", "x = 2")
+
+
+def test_code_that_cannot_be_read_is_not_cached(path, folder, monkeypatch):
+    monkeypatch.setattr(environment, "__file__", str(folder / "frozen/api/environment.pyc"))
+    monkeypatch.setattr(environment, "describe", environment.describe.__wrapped__)
+    assert load(path).cache_key is None and not files(folder)
 
 
 WARM_START = """

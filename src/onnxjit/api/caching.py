@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import io
 import os
-import sys
 from collections.abc import Iterable
-from functools import cache
-from pathlib import Path
 
-import llvmlite.binding as llvm
 import numpy as np
-import xxhash
 
-from onnxjit.api.config import IN_CHILD, NO_CACHE, NO_SECOND_COPY
+from onnxjit.api import environment
+from onnxjit.api.config import CACHE_FROM_MEMORY, IN_CHILD, NO_CACHE, NO_SECOND_COPY
 from onnxjit.api.options import SessionOptions
-from onnxjit.engine.cache import Cache, Entry
+from onnxjit.engine.cache import FROM_MEMORY, Cache, Entry
 from onnxjit.engine.records import digest
 from onnxjit.engine.stages import Call, Outline, Stage
 from onnxjit.frontend.extensions import Extensions
@@ -27,8 +24,8 @@ from onnxjit.runtime.settings import Settings
 from onnxjit.runtime.signature import Signature
 
 # These shape no plan.
-_IGNORED_ENTRIES = {IN_CHILD, NO_SECOND_COPY}
-_IGNORED_FOLDERS = {"__pycache__", "cli", "cluster", "compat", "serve"}
+_IGNORED_ENTRIES = {CACHE_FROM_MEMORY, IN_CHILD, NO_SECOND_COPY}
+_SHARED_MEMORY = "/dev/shm"
 
 
 class CachedModel:
@@ -36,16 +33,22 @@ class CachedModel:
 
     The names of a model's data files are known only from parsing it. So they are kept under a
     first key, and their contents lead to a second.
+
+    Weights that are not on a disk already may be secret, and any record can reveal them, machine
+    code included. So a session that has such weights only reads, unless the user allows more.
     """
 
-    def __init__(self, disk: Cache, storage: Storage, choices: str) -> None:
-        self._disk = disk
+    def __init__(
+        self, disk: Cache, storage: Storage, options: SessionOptions, choices: str
+    ) -> None:
+        self._disk, self._options = disk, options
         self._digests = {INLINE: storage.digest(INLINE)}
-        key = digest(f"{_environment()}{choices}{self._digests[INLINE]}".encode())
-        self._entry = self._first = Entry(disk, key)
+        identity = f"{environment.describe()}{choices}{self._digests[INLINE]}"
+        self._entry = self._first = Entry(disk, identity)
         self._locations: list[str] = self._first.read_one("files") or []
         with contextlib.suppress(OnnxJitError):  # Reading the model reports it better.
             self._follow(storage, self._locations)
+        self._is_writable = _may_write(storage, options)
 
     @staticmethod
     def open(
@@ -56,7 +59,10 @@ class CachedModel:
         is_bypassed = os.environ.get("ONNXJIT_DUMP") or options.optimized_model_filepath
         if disk is None or is_bypassed or extensions.providers or options.config.is_on(NO_CACHE):
             return None
-        return CachedModel(disk, storage, _describe(options, settings, extensions))
+        disk.remove_outdated()
+        if environment.describe() is None:
+            return None
+        return CachedModel(disk, storage, options, _describe(options, settings, extensions))
 
     @property
     def key(self) -> str:
@@ -65,8 +71,7 @@ class CachedModel:
     def _follow(self, storage: Storage, locations: list[str]) -> None:
         if locations:
             self._digests |= {location: storage.digest(location) for location in locations}
-            key = digest(f"{self._first.key}{self._digests!a}".encode())
-            self._entry = Entry(self._disk, key)
+            self._entry = Entry(self._disk, f"{self._first.key}{self._digests!a}")
 
     def describes(self, storage: Storage) -> bool:
         return all(storage.digest(name) == known for name, known in self._digests.items())
@@ -83,6 +88,9 @@ class CachedModel:
 
     def confirm(self, storage: Storage) -> None:
         """Call this once the model has been read, so that the key names exactly what was."""
+        self._is_writable = _may_write(storage, self._options)
+        if not self._is_writable:
+            return
         if storage.locations != self._locations:
             self._first.write("files", storage.locations)
         if storage.locations != self._locations or self._entry is self._first:
@@ -92,7 +100,7 @@ class CachedModel:
     def write(
         self, model: Model, signature: Signature, outline: Outline, stages: Iterable[Stage]
     ) -> bool:
-        if not self._entry.write("model", model):
+        if not (self._is_writable and self._entry.write("model", model)):
             return False
         for stage in stages:
             self.write_stage(stage)
@@ -100,11 +108,32 @@ class CachedModel:
         return self._entry.write("head", (signature, outline))
 
     def write_stage(self, stage: Stage) -> None:
+        if not self._is_writable:
+            return
         if isinstance(stage, Call) and stage.function:
             if stage.recipe is None:
                 return
             stage = dataclasses.replace(stage, function=None)
         self._entry.write("stage", stage)
+
+
+def _may_write(storage: Storage, options: SessionOptions) -> bool:
+    if options.config.get(CACHE_FROM_MEMORY, os.environ.get(FROM_MEMORY)) == "1":
+        return True
+    # Storage holds bytes, and what came through a pipe, in a `BytesIO`.
+    if options.initializers or options.data_files or isinstance(storage.stream, io.BytesIO):
+        return False
+    return _is_on_disk(storage.stream.fileno()) and all(map(_is_on_disk, storage.paths))
+
+
+def _is_on_disk(file: int | str) -> bool:
+    """A file without a name, such as a memfd, or in shared memory, is meant to leave no trace."""
+    try:
+        status = os.stat(file)
+    except FileNotFoundError:
+        return False
+    is_shared = os.path.ismount(_SHARED_MEMORY) and os.stat(_SHARED_MEMORY).st_dev == status.st_dev
+    return status.st_nlink > 0 and not is_shared
 
 
 def _describe(options: SessionOptions, settings: Settings, extensions: Extensions) -> str:
@@ -126,17 +155,3 @@ def _describe(options: SessionOptions, settings: Settings, extensions: Extension
             os.environ.get("ONNXJIT_TARGET"),
         ]
     )
-
-
-@cache
-def _environment() -> str:
-    """Whatever else shapes a plan: our own source, the libraries and the processor."""
-    hasher = xxhash.xxh3_128()
-    for folder, folders, names in os.walk(Path(__file__).parents[1]):
-        folders[:] = sorted(set(folders) - _IGNORED_FOLDERS)
-        for name in sorted(names):
-            with open(os.path.join(folder, name), "rb", buffering=0) as stream:
-                hasher.update(stream.read())
-    processor = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    versions = sys.version, sys.platform, np.__version__, llvm.llvm_version_info
-    return f"{hasher.hexdigest()}{processor}{versions}"

@@ -13,12 +13,14 @@ from onnxjit.runtime.pool import POOL
 
 _SPIN_DURATION = "session.intra_op.spin_duration_us"
 _AFFINITIES = "session.intra_op_thread_affinities"
+CACHE_FROM_MEMORY = "onnxjit.cache_from_memory"
 IN_CHILD = "onnxjit.compile_in_child_process"
 NO_CACHE = "onnxjit.disable_disk_cache"
 NO_FALLBACK = "session.disable_cpu_ep_fallback"
 NO_SECOND_COPY = "session.disable_prepacking"
 _HONOURED = {
     NO_SECOND_COPY,
+    CACHE_FROM_MEMORY,
     IN_CHILD,
     NO_CACHE,
     NO_FALLBACK,

@@ -7,7 +7,6 @@ disk costs only a compilation. No failure here reaches the user.
 from __future__ import annotations
 
 import contextlib
-import mmap
 import os
 import re
 import stat
@@ -18,24 +17,26 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from onnxjit.engine.records import Damaged, Record, Writer, digest
 from onnxjit.runtime import memory
 from onnxjit.runtime.dtypes import Array
 from onnxjit.runtime.errors import InvalidArgument
+from onnxjit.runtime.mapping import map_file
 
 DIRECTORY, LIMIT = "ONNXJIT_CACHE_DIR", "ONNXJIT_CACHE_MEGABYTES"
+FROM_MEMORY = "ONNXJIT_CACHE_FROM_MEMORY"
 
 _DEFAULT_MEGABYTES = 10_000
 _MOST_ENTRIES = 1000
 _MOST_RECORDS = 256  # In one entry.
-# A mapping holds a file descriptor, so smaller records are read.
+# A process may have only so many mappings, so smaller records are read.
 _MAPPED_BYTES = 1 << 20
 # An entry may grow by this much before the whole cache is measured again.
 _UNCOUNTED_BYTES = 1 << 20
 _UNFINISHED, _ABANDONED_SECONDS = ".part", 3600
-_KEY = re.compile("[0-9a-f]{32}")
+_FORMAT = "2"
+_KEY = re.compile(f"{_FORMAT}-[0-9a-f]{{32}}")
+_OUTDATED_KEY = re.compile("[0-9a-f]{32}")
 _OWN_FILE = re.compile(rf"[a-z]+-[0-9a-f]{{32}}|[0-9a-f]{{16}}\{_UNFINISHED}")
 
 
@@ -85,7 +86,15 @@ class Cache:
             free += oldest.size
         return free
 
+    def remove_outdated(self) -> None:
+        """Entries of the first format may hold models that were meant to stay in memory."""
+        with contextlib.suppress(OSError):
+            for name in filter(_OUTDATED_KEY.fullmatch, os.listdir(self.root)):
+                if not (self.root / name).is_symlink():
+                    _remove(self.root / name)
+
     def clear(self) -> None:
+        self.remove_outdated()
         for each in self.usage():
             _remove(each.folder)
 
@@ -93,9 +102,10 @@ class Cache:
 class Entry:
     """The records of one key. What it has opened stays readable, whatever is deleted later."""
 
-    def __init__(self, cache: Cache, key: str) -> None:
-        self.key = key
-        self._cache, self._folder = cache, cache.root / key
+    def __init__(self, cache: Cache, identity: str) -> None:
+        """`identity` spells out all that the records depend on."""
+        self.key = f"{_FORMAT}-{digest(identity.encode())}"
+        self._cache, self._folder = cache, cache.root / self.key
         self._records: dict[str, Record] = {}
         self._unchecked: dict[str, list[tuple[Path, Array]]] = defaultdict(list)
         self._blobs: dict[str, Array] = {}
@@ -193,7 +203,7 @@ def _load(path: Path) -> Array:
         if not (stat.S_ISREG(status.st_mode) and _is_private(status)):
             raise Damaged
         if status.st_size >= _MAPPED_BYTES:
-            return np.frombuffer(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            return map_file(stream.fileno(), status.st_size)
         buffer = memory.allocate(status.st_size)
         return buffer[: stream.readinto(buffer.data)]
 
