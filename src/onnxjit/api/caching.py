@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import io
 import os
@@ -20,6 +19,7 @@ from onnxjit.frontend.extensions import Extensions
 from onnxjit.frontend.graph import Model
 from onnxjit.frontend.storage import INLINE, Storage
 from onnxjit.runtime.errors import OnnxJitError
+from onnxjit.runtime.interruptions import ignoring
 from onnxjit.runtime.settings import Settings
 from onnxjit.runtime.signature import Signature
 
@@ -46,7 +46,7 @@ class CachedModel:
         identity = f"{environment.describe()}{choices}{self._digests[INLINE]}"
         self._entry = self._first = Entry(disk, identity)
         self._locations: list[str] = self._first.read_one("files") or []
-        with contextlib.suppress(OnnxJitError):  # Reading the model reports it better.
+        with ignoring(OnnxJitError):  # Reading the model reports it better.
             self._follow(storage, self._locations)
         self._is_writable = _may_write(storage, options)
 

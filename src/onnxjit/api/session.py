@@ -16,6 +16,7 @@ from onnxjit.api.providers import ProviderOptions, Providers, choose, configured
 from onnxjit.frontend.extensions import DeviceProvider, Placement
 from onnxjit.runtime import forking
 from onnxjit.runtime.errors import InvalidArgument, InvalidProtobuf, OnnxJitError
+from onnxjit.runtime.interruptions import let_through, rescuing
 from onnxjit.runtime.signature import ModelMetadata, ValueInfo, ValueType
 
 if TYPE_CHECKING:
@@ -76,8 +77,10 @@ class InferenceSession:
         try:
             local = hub.local_path(source) if isinstance(source, str) else source
             back_ends = configured(self._provider_options, options)
-            self._loaded = loading.LoadedModel(local, options, back_ends)
+            with rescuing():
+                self._loaded = loading.LoadedModel(local, options, back_ends)
         except OnnxJitError as error:
+            let_through(error)
             raise (error.within(source) if isinstance(source, str) else error) from None
         is_file = isinstance(source, str) and local == source
         self._recipe = os.path.abspath(source) if is_file else source, options
@@ -155,6 +158,7 @@ class InferenceSession:
         try:
             iobinding.run(self, run_options)
         except (OnnxJitError, ValueError) as error:
+            let_through(error)
             raise RuntimeError(f"Error in execution: {error}") from error
 
     def _look_up_outputs(self, names: Sequence[str]) -> list[int]:
@@ -265,6 +269,7 @@ def _as_source(model: Any) -> str | bytes:
         try:
             return model.SerializeToString()
         except Exception as error:  # The class depends on protobuf's implementation.
+            let_through(error)
             raise InvalidProtobuf(
                 f"cannot serialise the model ({error}): past 2 GB, save it with external data "
                 "and pass the path"

@@ -6,7 +6,6 @@ disk costs only a compilation. No failure here reaches the user.
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import stat
@@ -21,6 +20,7 @@ from onnxjit.engine.records import Damaged, Record, Writer, digest
 from onnxjit.runtime import memory
 from onnxjit.runtime.dtypes import Array
 from onnxjit.runtime.errors import InvalidArgument
+from onnxjit.runtime.interruptions import ignoring, let_through
 from onnxjit.runtime.mapping import map_file
 
 DIRECTORY, LIMIT = "ONNXJIT_CACHE_DIR", "ONNXJIT_CACHE_MEGABYTES"
@@ -88,7 +88,7 @@ class Cache:
 
     def remove_outdated(self) -> None:
         """Entries of the first format may hold models that were meant to stay in memory."""
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             for name in filter(_OUTDATED_KEY.fullmatch, os.listdir(self.root)):
                 if not (self.root / name).is_symlink():
                     _remove(self.root / name)
@@ -112,12 +112,12 @@ class Entry:
         self._stored: set[str] = set()  # The blobs that are known to be whole on disk.
         self._room = 0
         for path, status in sorted(_listing(self._folder), key=lambda each: each[1].st_mtime_ns):
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 if path.suffix != _UNFINISHED:
                     self._open(path)
                 elif status.st_mtime < time.time() - _ABANDONED_SECONDS:
                     path.unlink()
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             # The file system's own clock is too coarse to order uses in quick succession.
             os.utime(self._folder, ns=(time.time_ns(),) * 2)
 
@@ -164,7 +164,7 @@ class Entry:
 
     def _discard(self, path: Path) -> None:
         self._stored.clear()  # Some of them went with the file.
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             path.unlink()
 
     def write(self, kind: str, value: Any) -> bool:
@@ -186,10 +186,11 @@ class Entry:
             with open(unfinished, "xb", opener=partial(os.open, mode=0o600)) as stream:
                 stream.writelines(writer.parts())
             unfinished.replace(path)
-        except OSError:
+        except OSError as error:
+            let_through(error)
             return False
         finally:
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 unfinished.unlink()
         self._stored.update(writer.blobs)
         return True
@@ -218,9 +219,9 @@ def _is_private(status: os.stat_result) -> bool:
 def _listing(folder: Path) -> list[tuple[Path, os.stat_result]]:
     """Other processes may be deleting what is listed."""
     found = []
-    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+    with ignoring(OSError), os.scandir(folder) as entries:
         for entry in entries:
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 found.append((Path(entry.path), entry.stat(follow_symlinks=False)))
     return found
 
@@ -228,7 +229,7 @@ def _listing(folder: Path) -> list[tuple[Path, os.stat_result]]:
 def _remove(folder: Path) -> None:
     for path, _ in _listing(folder):
         if _OWN_FILE.fullmatch(path.name):
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 path.unlink()
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         folder.rmdir()

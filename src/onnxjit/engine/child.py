@@ -28,6 +28,7 @@ from onnxjit.runtime import dtypes, memory
 from onnxjit.runtime.abi import ALIGNMENT
 from onnxjit.runtime.dtypes import Array
 from onnxjit.runtime.errors import EngineError, OnnxJitError, translated
+from onnxjit.runtime.interruptions import is_interruption
 from onnxjit.runtime.processes import Child
 from onnxjit.runtime.settings import Settings
 
@@ -70,15 +71,15 @@ class ChildCompiler:
                 _send(child.requests, list(self._blobs))
             _send(child.requests, request)
             answer = _receive(child.answers, self._blobs)
-        except (EOFError, OSError):
+        except BaseException as error:
+            if not isinstance(error, EOFError | OSError) or is_interruption(error):
+                child.process.kill()
+                raise
             status = child.process.wait()
             if is_new:
                 how = f"was killed by signal {-status}" if status < 0 else f"exited with {status}"
                 raise EngineError(f"the compiler's process {how}") from None
             return None
-        except BaseException:
-            child.process.kill()
-            raise
         _IDLE[self] = child
         return answer
 

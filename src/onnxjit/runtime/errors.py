@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import ClassVar, Self
 
+from onnxjit.runtime.interruptions import let_through, rescuing
+
 
 class OnnxJitError(Exception):
     """Base of our errors. `detail` is the message without its prefix."""
@@ -103,12 +105,17 @@ class Detour(Exception):
 
 @contextmanager
 def naming(place: object = None) -> Iterator[None]:
-    """Make one of our errors of whatever goes wrong within, and name `place` in it."""
+    """Make one of our errors of whatever goes wrong within, and name `place` in it.
+
+    An interruption, such as the exception of a signal handler, comes out as itself.
+    """
     try:
-        yield
+        with rescuing():
+            yield
     except Detour:
         raise
     except Exception as error:
+        let_through(error)
         ours = translated(error).within(str(place)) if place else translated(error)
         if ours is error:
             raise
