@@ -1,4 +1,4 @@
-"""The config entries that act on the process, and a word about those that do nothing."""
+"""The config entries that choose a session's workers, and a word about those that do nothing."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import sys
 from onnxjit.api.logs import Severity, log
 from onnxjit.api.options import SessionOptions
 from onnxjit.runtime.errors import InvalidArgument, Unsupported
-from onnxjit.runtime.pool import POOL
+from onnxjit.runtime.pool import Workers
 
 _SPIN_DURATION = "session.intra_op.spin_duration_us"
 _AFFINITIES = "session.intra_op_thread_affinities"
@@ -36,21 +36,23 @@ _HONOURED = {
 }
 
 
-def apply(options: SessionOptions) -> None:
-    entries = options.config
-    for key in sorted(entries.keys() - _HONOURED):
+def log_unused(options: SessionOptions) -> None:
+    for key in sorted(options.config.keys() - _HONOURED):
         message = f"the config entry {key!r} has no effect"
         log(Severity.VERBOSE, message, options.log_severity_level, options.logid)
-    if entries.get(_AFFINITIES):
-        POOL.pin(_read_affinities(entries[_AFFINITIES], options.intra_op_num_threads))
+
+
+def read_workers(options: SessionOptions) -> Workers:
+    entries = options.config
+    text = entries.get(_AFFINITIES)
+    affinities = _read_affinities(text, options.intra_op_num_threads) if text else ()
     duration = entries.get(_SPIN_DURATION)
     if duration is not None and not (duration.isdecimal() and len(duration) < 10):
         raise InvalidArgument(f"{_SPIN_DURATION} is a count of microseconds, not {duration!r}")
     may_spin = entries.get("session.intra_op.allow_spinning") != "0"
     if entries.is_on("session.force_spinning_stop") or not may_spin:
-        POOL.set_spin_time(0)
-    elif duration is not None:
-        POOL.set_spin_time(int(duration) * 1000)
+        return Workers(0, affinities)
+    return Workers(None if duration is None else int(duration) * 1000, affinities)
 
 
 def _read_affinities(text: str, threads: int) -> list[set[int]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import os
 import weakref
@@ -21,6 +20,7 @@ from onnxjit.frontend.extensions import CPU, DeviceProvider, Extensions, Placeme
 from onnxjit.frontend.storage import Storage
 from onnxjit.runtime import forking, pool, progress
 from onnxjit.runtime.errors import Fail, InvalidArgument
+from onnxjit.runtime.interruptions import ignoring
 from onnxjit.runtime.settings import Settings
 from onnxjit.runtime.signature import Signature
 
@@ -48,7 +48,8 @@ class LoadedModel:
         operators = [*options.custom_operators, *PROCESS.custom_operators]
         self._extensions = Extensions(operators, providers)
         self.has_device = any(isinstance(each, DeviceProvider) for each in providers)
-        config.apply(options)
+        config.log_unused(options)
+        self._workers = config.read_workers(options)
         self.profiler = Profiler(options.profile_file_prefix) if options.enable_profiling else None
         self.cache_key: str | None = None
         self._model: Model | None = None
@@ -89,7 +90,7 @@ class LoadedModel:
         self.signature = _infer_signature(model, proto, self._options)
         self._model = model if self.signature.overridable else None
         if self._cached and not engine.planner.program.is_extended:
-            with contextlib.suppress(Fail):  # A file has changed since it was read.
+            with ignoring(Fail):  # A file has changed since it was read.
                 self._cached.confirm(storage)
                 stages = [stage for each in engine.stages.values() for stage in each]
                 if self._cached.write(model, self.signature, engine.outline, stages):
@@ -114,8 +115,10 @@ class LoadedModel:
         names = frozenset(fed & self._overridable)
         runner = self._overridden.get(names)
         if runner is None:
-            runner = self._runner_without(names)
-            self._overridden = dict([*self._overridden.items(), (names, runner)][-_MOST_VARIANTS:])
+            with progress.compiling():
+                runner = self._runner_without(names)
+                variants = [*self._overridden.items(), (names, runner)]
+                self._overridden = dict(variants[-_MOST_VARIANTS:])
         return runner
 
     @forking.postponed()
@@ -166,6 +169,7 @@ class LoadedModel:
         return Runner(
             engine,
             self._settings.threads,
+            self._workers,
             self.profiler,
             keep_memory=keep_memory,
             has_device=self.has_device,

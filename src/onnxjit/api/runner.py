@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from onnxjit.engine.engine import Engine, LinkedRegion
     from onnxjit.engine.linking import Values
     from onnxjit.engine.stages import CompiledRegion
+    from onnxjit.runtime.pool import Workers
     from onnxjit.runtime.signature import ValueInfo
 
 Bound = Mapping[int, Destination]  # By the number of the output.
@@ -35,13 +36,14 @@ class Runner:
         self,
         engine: Engine,
         threads: int,
+        workers: Workers,
         profiler: Profiler | None,
         *,
         keep_memory: bool,
         has_device: bool = False,
     ) -> None:
         self.engine = engine
-        self._threads = threads
+        self._threads, self._workers = threads, workers
         self._profiler = profiler
         self._keep_memory, self._has_device = keep_memory, has_device
         self._idle: list[Workspace] = []
@@ -104,8 +106,11 @@ class Runner:
 
     def _new_workspace(self) -> Workspace:
         if self._profiler is None:
-            return Workspace(self._threads)
-        return ProfilingWorkspace(self._threads, self._profiler)
+            workspace = Workspace(self._threads)
+        else:
+            workspace = ProfilingWorkspace(self._threads, self._profiler)
+        workspace.assign(self._workers)
+        return workspace
 
     def _find_shortcuts(self) -> None:
         self._compilations = self.engine.compilations

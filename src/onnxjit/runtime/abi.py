@@ -47,6 +47,7 @@ class Context(_Fields):
     # Set by Python.
     THREAD_LIMIT = auto()
     POOL = auto()
+    SPIN_NANOSECONDS = auto()
     RECYCLER = auto()  # A Python object, which gives the memory of large outputs.
     PROFILE = auto()  # Null, or counters for each step: nanoseconds, launches and operations.
     # A failed check.
@@ -128,10 +129,9 @@ class Pool(_Fields):
     WORKER_COUNT = auto()
     WORKERS = auto()
     MAIN_THREAD = auto()
-    SPIN_NANOSECONDS = auto()
 
 
 class Worker(_Fields):
     MAILBOX = auto()
     LOCK = auto()
-    POOL = auto()
+    SPIN_NANOSECONDS = auto()  # Those of the call that last offered it work.

@@ -12,7 +12,7 @@ import numpy as np
 from onnxjit.runtime import memory, native
 from onnxjit.runtime.abi import STEP_FIELDS, Opcode, Table
 from onnxjit.runtime.plan import Launch, Plan, Port
-from onnxjit.runtime.pool import POOL
+from onnxjit.runtime.pool import start_workers
 
 _PLANS_PER_JIT = 64
 
@@ -48,7 +48,7 @@ class Linker:
 
     def link(self, plan: Plan) -> LinkedPlan:
         launcher = native.launcher(plan.launcher)
-        POOL.ensure(self._threads, launcher.worker_address)
+        start_workers(self._threads, launcher.worker_address)
         builder = llvm.JITLibraryBuilder().add_current_process()
         for code in plan.objects:
             builder.add_object_img(code)

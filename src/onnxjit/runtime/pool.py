@@ -1,18 +1,16 @@
-"""The worker threads, shared by every session of a process."""
+"""The worker threads. Sessions share them, except that one which pins its workers has its own."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import math
 import os
 import threading
+import weakref
 from collections.abc import Sequence, Set
-from pathlib import Path
 
 import numpy as np
 
-from onnxjit.runtime import memory, native
+from onnxjit.runtime import cgroups, memory, native
 from onnxjit.runtime.abi import SEAT_BYTES, Pool, Worker
 
 MOST_THREADS = 1024
@@ -24,14 +22,7 @@ def available_cores() -> int:
     """The cores that this process may use, by its affinity and its control group's quota."""
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        # No such file, or the word "max", means that there is no quota.
-        with contextlib.suppress(OSError, ValueError):
-            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names)
-            quota, period = map(int, text.split())
-            if quota > 0:
-                cores = min(cores, math.ceil(quota / period))
-    return min(cores, MOST_THREADS)
+    return int(min(cores, cgroups.core_limit(), MOST_THREADS))
 
 
 class ThreadPool:
@@ -40,7 +31,6 @@ class ThreadPool:
         self._workers = memory.allocate(MOST_THREADS * SEAT_BYTES).view(np.uint64)
         self._workers = self._workers.reshape(MOST_THREADS, -1)
         self._fields[Pool.WORKERS] = memory.address(self._workers)
-        self._fields[Pool.SPIN_NANOSECONDS] = _SPIN_NANOSECONDS
         self.address = memory.address(self._fields)
         self._entry = 0
         self._affinities: Sequence[Set[int]] = ()
@@ -59,10 +49,6 @@ class ThreadPool:
         workers = int(self._fields[Pool.WORKER_COUNT])
         self._forget_workers()
         self.ensure(workers + 1, self._entry)
-
-    def set_spin_time(self, nanoseconds: int) -> None:
-        """How long an idle worker looks for work before it sleeps."""
-        self._fields[Pool.SPIN_NANOSECONDS] = nanoseconds
 
     def pin(self, affinities: Sequence[Set[int]]) -> None:
         """Keep each worker, now or once it starts, on its set of processors. Needs Linux."""
@@ -89,7 +75,7 @@ class ThreadPool:
                     "PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int
                 )(lock, 1)
                 worker = self._workers[number]
-                worker[[Worker.MAILBOX, Worker.LOCK, Worker.POOL]] = 0, lock, self.address
+                worker[[Worker.MAILBOX, Worker.LOCK, Worker.SPIN_NANOSECONDS]] = 0, lock, 0
                 start = native.python_function(
                     "PyThread_start_new_thread", ctypes.c_long, pointer, pointer
                 )
@@ -100,4 +86,33 @@ class ThreadPool:
                 self._apply_affinities()
 
 
-POOL = ThreadPool()
+_SHARED = ThreadPool()
+# Workers never end, so a pinned pool waits for the next session that needs as many.
+_pinned: list[tuple[ThreadPool, int]] = []  # Each with its count of workers.
+_unused: dict[int, list[ThreadPool]] = {}
+
+
+class Workers:
+    """Which workers help a session's runs, and how long they then look for more before sleeping."""
+
+    def __init__(
+        self, spin_nanoseconds: int | None = None, affinities: Sequence[Set[int]] = ()
+    ) -> None:
+        self.spin_nanoseconds = _SPIN_NANOSECONDS if spin_nanoseconds is None else spin_nanoseconds
+        self.pool = _SHARED
+        if affinities:
+            unused = _unused.setdefault(len(affinities), [])
+            try:
+                self.pool = unused.pop()
+            except IndexError:
+                self.pool = ThreadPool()
+                _pinned.append((self.pool, len(affinities)))
+            weakref.finalize(self, unused.append, self.pool)
+            self.pool.pin(affinities)
+
+
+def start_workers(threads: int, entry: int) -> None:
+    """At the address `entry`: those of every pinned pool, and enough shared ones for `threads`."""
+    _SHARED.ensure(threads, entry)
+    for pool, workers in _pinned:
+        pool.ensure(workers + 1, entry)

@@ -13,7 +13,7 @@ from onnxjit.runtime.dtypes import Array
 from onnxjit.runtime.errors import Fail, OnnxJitError, translated
 from onnxjit.runtime.linker import LinkedPlan
 from onnxjit.runtime.plan import Launch, Plan
-from onnxjit.runtime.pool import POOL
+from onnxjit.runtime.pool import Workers
 from onnxjit.runtime.recycling import Recycler
 
 _FIRST_BYTES = 1 << 14
@@ -27,9 +27,15 @@ class Workspace:
         self.array = memory.allocate(_FIRST_BYTES)
         self.context = self.array[:CONTEXT_BYTES].view(np.int64)
         self.context[:] = 0
-        self.context[[Context.THREAD_LIMIT, Context.POOL]] = threads, POOL.address
+        self.context[Context.THREAD_LIMIT] = threads
         self._recycler = Recycler()
         self.context[Context.RECYCLER] = id(self._recycler)
+
+    def assign(self, workers: Workers) -> None:
+        """Needed before the first call."""
+        self._workers = workers
+        self.context[Context.POOL] = workers.pool.address
+        self.context[Context.SPIN_NANOSECONDS] = workers.spin_nanoseconds
 
     def call(self, linked: LinkedPlan, arrays: Sequence[Any]) -> list[Array] | None:
         """Run a plan. Returns None if its guards do not admit `arrays`."""

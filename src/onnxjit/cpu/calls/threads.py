@@ -161,6 +161,7 @@ def _emit_launch(module: Module) -> None:
 def _offer_seats(code: Builder, context: Pointer, threads: Value) -> None:
     pool = context[Context.POOL].as_pointer(INT64)
     workers, count = pool[Pool.WORKERS], atomics.load(pool + Pool.WORKER_COUNT)
+    spin = context[Context.SPIN_NANOSECONDS]
     seated, asked = code.variable(1), code.variable(0)
     with code.forever() as stop_if:
         stop_if((seated.get() >= threads) | (asked.get() >= count))
@@ -170,6 +171,9 @@ def _offer_seats(code: Builder, context: Pointer, threads: Value) -> None:
         with code.when(state < _BUSY), code.when(atomics.replace(mailbox, state, seat.address())):
             seat[Seat.MAILBOX] = mailbox.address()
             seated.set(seated.get() + 1)
+            # Written only if it changes, since the worker is reading this cache line.
+            with code.when(atomics.load(worker + Worker.SPIN_NANOSECONDS).differs(spin)):
+                atomics.store(worker + Worker.SPIN_NANOSECONDS, spin)
             with code.when(state.equals(_ASLEEP)):
                 code.call("PyThread_release_lock", None, worker[Worker.LOCK])
         asked.set(asked.get() + 1)
@@ -198,7 +202,7 @@ def _pause(code: Builder) -> None:
 def _emit_worker(module: Module) -> None:
     with Builder(module, WORKER, [CELLS]) as code:
         [worker] = code.arguments
-        mailbox, pool = worker + Worker.MAILBOX, worker[Worker.POOL].as_pointer(INT64)
+        mailbox = worker + Worker.MAILBOX
         spins, idle_since = code.variable(0), code.variable(0)
         with code.forever():
             offer = atomics.load(mailbox)
@@ -216,7 +220,7 @@ def _emit_worker(module: Module) -> None:
                     spins.get().equals(_SPINS_BETWEEN_YIELDS).select(moment, idle_since.get())
                 )
                 code.call("sched_yield", INT32)
-                tired = moment - idle_since.get() >= pool[Pool.SPIN_NANOSECONDS]
+                tired = moment - idle_since.get() >= atomics.load(worker + Worker.SPIN_NANOSECONDS)
                 with code.when(tired), code.when(atomics.replace(mailbox, _IDLE, _ASLEEP)):
                     code.call(
                         "PyThread_acquire_lock", INT32, worker[Worker.LOCK], code.constant(1, INT32)
