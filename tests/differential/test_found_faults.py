@@ -57,6 +57,14 @@ FAULTS = {
         {},
         *({"x": normal(2, 3), "w": normal(3, n), "a": normal(8), "b": normal(8)} for n in (0, 5)),
     ),
+    "merged loops brought back a division that their extents had removed": (
+        """(float[n, 1, 10, m] x) => (float[] y) {
+            a = Transpose<perm=[0, 1, 3, 2]>(x)  b = SpaceToDepth<blocksize=2>(a)
+            y = Transpose<perm=[0, 3, 2, 1]>(b)
+        }""",
+        {},
+        {"x": normal(2, 1, 10, 4)},
+    ),
     "an infinite scale was applied to the sum": (
         """(int8[1, 2] x) => (float[] y) {
             a = DequantizeLinear(x, s)  b = DequantizeLinear(w, one)  y = MatMul(a, b)

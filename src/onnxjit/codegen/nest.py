@@ -32,9 +32,8 @@ class Nest:
         self.groups = [list(axes) for axes, _ in groups]
         self.index: dict[Symbol, Dim] = {axis: axis.dim for axes in self.groups for axis in axes}
         self._indices = list(dict.fromkeys(i for term in self.terms for i in term.indices))
+        self._originals = self._indices
         self._numbers = itertools.count()
-        # The inner halves of split axes. Terms divide by their extents, so these cannot grow.
-        self._remainders: set[Symbol] = set()
         for axes, (_, leading) in zip(self.groups, groups, strict=True):
             while self._split_one(axes):
                 pass
@@ -51,7 +50,8 @@ class Nest:
         self._indices = [dims.substitute(index, values) for index in self._indices]
 
     def _split_one(self, axes: list[Symbol]) -> bool:
-        for call in (call for index in self._indices for call in _divisions(index)):
+        calls = (call for index in self._indices for call in _calls(index))
+        for call in (call for call in calls if call.function == "floordiv"):
             for number, axis in enumerate(axes):
                 factor = dims.coefficient(call.left, axis)
                 if not isinstance(factor, int) or factor < 1 or call.right % factor != 0:
@@ -63,7 +63,6 @@ class Nest:
                         self._new_axis(outer),
                         self._new_axis(inner),
                     )
-                    self._remainders.update([low, high] if axis in self._remainders else [low])
                     self._replace({axis: high.dim * inner + low.dim})
                     return True
         return False
@@ -73,7 +72,7 @@ class Nest:
             strides = [
                 (dims.coefficient(i, outer), dims.coefficient(i, inner)) for i in self._indices
             ]
-            if inner not in self._remainders and all(
+            if all(
                 far is not None
                 and near is not None
                 and outer not in dims.symbols(near)
@@ -81,10 +80,22 @@ class Nest:
                 for far, near in strides
             ):
                 merged = self._new_axis(extent(outer) * extent(inner))
-                axes[number : number + 2] = [merged]
-                self._replace({outer: 0, inner: merged.dim})
-                return True
+                values: dict[Symbol, Dim] = {outer: 0, inner: merged.dim}
+                if self._keeps_indices(values):
+                    axes[number : number + 2] = [merged]
+                    self._replace(values)
+                    return True
         return False
+
+    def _keeps_indices(self, values: dict[Symbol, Dim]) -> bool:
+        """A merged axis passes the inner extent, so a division that had vanished may return."""
+        index = {old: dims.substitute(new, values) for old, new in self.index.items()}
+        return all(
+            dims.substitute(original, index)
+            == dims.substitute(dims.substitute(original, self.index), values)
+            for original in self._originals
+            if any(_calls(original))
+        )
 
     def stride(self, access: Access, axis: Symbol) -> Dim | None:
         """How far `access` moves along `axis`, or None if that varies."""
@@ -147,10 +158,9 @@ _COSTS = dict.fromkeys(
 ) | {"divide": 6, "remainder": 8, "sqrt": 8}
 
 
-def _divisions(dim: Dim) -> Iterator[Call]:
+def _calls(dim: Dim) -> Iterator[Call]:
     for term, _ in dim.ordered_terms if isinstance(dim, Expression) else ():
         for atom in term:
             if isinstance(atom, Call):
-                yield from _divisions(atom.left)
-                if atom.function == "floordiv":
-                    yield atom
+                yield from _calls(atom.left)
+                yield atom
