@@ -48,6 +48,7 @@ class Build:
         with ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory()) if self.cached else "off"
             settings = {"ONNXJIT_TARGET": self.target, "ONNXJIT_CACHE_DIR": folder}
+            settings["ONNXJIT_CACHE_FROM_MEMORY"] = "1"
             stack.enter_context(mock.patch.dict(os.environ, settings))
             if self.guarded:
                 stack.enter_context(guard_pages())

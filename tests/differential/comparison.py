@@ -1,18 +1,17 @@
 """Decides whether a result is one that a right implementation could give."""
 
-from collections import defaultdict
-
 import ml_dtypes
 import numpy as np
 
 from tests.differential import oracle
 from tests.differential.oracle import BITWISE, ROUNDED, Oracle
+from tests.differential.products import PRODUCTS, Product
 from tests.differential.specification import is_float
 
 _CLOSE_ULP = 8
 # How many times its spread under noise an element may be off.
 _SPREADS = 4
-_NOISY_RUNS = (6, 40)
+_NOISY_RUNS = (2, 6, 40)
 
 
 class Expectation:
@@ -21,37 +20,66 @@ class Expectation:
     def __init__(self, case, call):
         self._case, self._feed, self.values = case, case.feeds[call], case.values[call]
         self._precisions = oracle.precisions(case.model.graph, self.values)
-        self._noise, self._noisy = np.random.default_rng(0), defaultdict(list)
+        self._makers = {name: node for node in case.model.graph.node for name in node.output}
+        self._noise, self._noisy, self._products = np.random.default_rng(0), [], {}
 
     def difference(self, name, got):
         """Describe what is wrong with `got`, or return None."""
-        want, precision = self.values[name], self._precisions.get(name, BITWISE)
+        want = self.values[name]
         if got.dtype != want.dtype:
             return f"{name} is {got.dtype}, not {want.dtype}"
-        with np.errstate(all="ignore"):
-            wrong = _differs(got, want, precision) if got.shape == want.shape else np.True_
-            for count in _NOISY_RUNS if precision != BITWISE else ():
-                if wrong.any():
-                    others = [values[name] for values in self._noisy_runs(count, precision)]
-                    if any(other.shape != want.shape for other in others):
-                        return None
-                    if got.shape == want.shape:
-                        wrong = wrong & ~_within_spread(got, want, others)
         if got.shape != want.shape:
             return f"{name} has the shape {list(got.shape)}, not {list(want.shape)}"
+        with np.errstate(all="ignore"):
+            wrong = self._wrong_elements(name, got)
         if not wrong.any():
             return None
         at = tuple(np.argwhere(wrong)[0].tolist())
         return f"{name}{list(at)} is {got[at]}, not {want[at]} ({wrong.sum()} of {got.size} differ)"
 
-    def _noisy_runs(self, count, precision):
-        noisy, runs = Oracle(self._case.opset, self._noise, precision), self._noisy[precision]
-        for _ in range(count - len(runs)):
+    def has_settled_shapes(self):
+        """Whether rounding leaves every size as it is. Otherwise no result could be judged."""
+        runs = self._noisy_runs(_NOISY_RUNS[-1])
+        return len(runs) == _NOISY_RUNS[-1] and all(
+            values[name].shape == self.values[name].shape
+            for values, _ in runs
+            for name in self._makers
+        )
+
+    def _precision(self, name):
+        return self._precisions.get(name, BITWISE)
+
+    def _wrong_elements(self, name, got):
+        want, node = self.values[name], self._makers.get(name)
+        wrong = _differs(got, want, self._precision(name))
+        if not wrong.any() or self._precision(name) == BITWISE:
+            return wrong
+        if node.op_type in PRODUCTS and is_float(want.dtype):
+            if name not in self._products:
+                self._products[name] = Product(node.op_type, *oracle.arguments(node, self.values))
+            wrong = ~self._products[name].admits(got)
+            if all(self._precision(x) == BITWISE for x in node.input):
+                return wrong
+        for count in _NOISY_RUNS:
+            if wrong.any():
+                others = [(values[name], spreads) for values, spreads in self._noisy_runs(count)]
+                wrong = wrong & ~_within_spread(got, want, others)
+        return wrong
+
+    def _noisy_runs(self, count):
+        """Each run's values, and how many times its distance from the expected ones is allowed.
+
+        Products err by their whole bound in every other run, and by a share of it in the rest, so
+        that a result may be off by that bound and no more.
+        """
+        for number in range(len(self._noisy), count):
+            spreads = 1 if number % 2 else _SPREADS
+            noisy = Oracle(self._case.opset, self._noise, product_reach=1 / spreads)
             try:
-                runs.append(noisy.run(self._case.model.graph, self._feed))
+                self._noisy.append((noisy.run(self._case.model.graph, self._feed), spreads))
             except (oracle.Undefined, ValueError, IndexError):
-                continue  # The noise has changed a size or an index.
-        return runs
+                self._noisy.append(None)  # The noise has changed a size or an index.
+        return [run for run in self._noisy[:count] if run]
 
 
 def _differs(got, want, precision):
@@ -69,12 +97,13 @@ def _differs(got, want, precision):
 
 def _within_spread(got, want, others):
     """Where noise alone changes an integer, or makes a float infinite, anything goes."""
+    others = [(other, spreads) for other, spreads in others if other.shape == want.shape]
     if not is_float(want.dtype):
-        return np.any([other != want for other in others], axis=0)
-    tiny = float(ml_dtypes.finfo(want.dtype).smallest_subnormal)
-    got, want, spread = got.astype(np.float64), want.astype(np.float64), np.zeros(want.shape)
-    for other in (each.astype(np.float64) for each in others):
+        return np.any([other != want for other, _ in others], axis=0)
+    got, want, allowed = got.astype(np.float64), want.astype(np.float64), np.zeros(want.shape)
+    for other, spreads in others:
+        other = other.astype(np.float64)
         same = (other == want) | (np.isnan(other) & np.isnan(want))
         gap = np.nan_to_num(np.abs(other - want), nan=np.inf, posinf=np.inf)
-        spread = np.maximum(spread, np.where(same, 0, gap))
-    return np.isinf(spread) | (np.abs(got - want) <= _SPREADS * spread + tiny)
+        allowed = np.maximum(allowed, np.where(same, 0, gap * spreads))
+    return np.isinf(allowed) | (np.abs(got - want) <= allowed)

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tests.differential import oracle
+from tests.differential import data, oracle
 from tests.differential.oracle import Undefined, is_float
 
 F16, F32, F64, BF16 = map(np.dtype, (np.float16, np.float32, np.float64, ml_dtypes.bfloat16))
@@ -59,9 +59,10 @@ class Graph(random.Random):
         self.data = np.random.default_rng(seed)
         self.opset = self.choice(_OPSETS)
         self.is_dynamic = self.chance(0.4)
-        self.calls = self.choice((2, 3)) if self.is_dynamic else 1
         self.has_specials, self.has_empties = self.chance(0.35), self.chance(0.12)
-        self.is_large = self.chance(0.06)
+        self.is_large = self.chance(0.25)
+        self.is_hard = self.chance(0.3)
+        self.calls = self.choice((2, 3)) if self.is_dynamic or self.is_large else 1
         self.nodes, self.inputs, self.constants = [], [], []
         self.visible = []  # Values that later nodes may take up.
         self.scopes = [{} for _ in range(self.calls)]
@@ -82,6 +83,9 @@ class Graph(random.Random):
 
     def fixed(self, size):
         return (size,) * self.calls
+
+    def sizes(self, shape):
+        return [self.fixed(size) if isinstance(size, int) else size for size in shape]
 
     def size(self, choices=None, *, may_vary=True):
         if choices is None and self._sizes and may_vary and self.chance(0.3):
@@ -129,12 +133,11 @@ class Graph(random.Random):
         if dtype == BOOL:
             return np.asarray(self.data.random(shape) < self.one_of(0.5, 0.5, 0.1, 0.9))
         if is_float(dtype):
-            array = np.asarray(
-                self.data.standard_normal(shape, np.float32)
-                if dtype != F64
-                else self.data.standard_normal(shape)
-            )
-            if not tame:
+            array = np.asarray(self.data.standard_normal(shape))
+            if self.is_hard and shape and self.chance(0.2 if tame else 0.6):
+                kind = self.choice(data.WEIGHTS if tame else data.DATA)
+                array = data.draw(self, kind, dtype, shape, self.one_of(-1, self.axis(len(shape))))
+            elif not tame:
                 array = (
                     np.round(array * 4) / 2
                     if self.chance(0.2)
@@ -184,7 +187,7 @@ class Graph(random.Random):
         return self.input([make(call, each) for call, each in enumerate(shapes)])
 
     def leaf(self, dtype, shape, *, constant=0.3, tame=False):
-        shape = [self.fixed(size) if isinstance(size, int) else size for size in shape]
+        shape = self.sizes(shape)
         return self.made(shape, lambda _, s: self.array(dtype, s, tame=tame), constant=constant)
 
     def integers(self, values, *, fed=0.1):
@@ -194,7 +197,7 @@ class Graph(random.Random):
 
     def operand(self, dtype, shape, *, constant=0.0):
         """A tensor of this shape: an earlier one, a leaf, or a view or function of a leaf."""
-        shape = [self.fixed(size) if isinstance(size, int) else size for size in shape]
+        shape = self.sizes(shape)
         found = [x for x in self.visible if x.dtype == dtype and x.shape == shape]
         if found and self.chance(0.5):
             return self.choice(found)

@@ -1,8 +1,8 @@
 """The expected values: onnx.reference node by node, corrected where it departs from the text.
 
 An operator that may round in its own way is computed in float64 and rounded once. With `noise`, its
-operands and results are also disturbed by a few units in the last place. That shows how far a right
-answer may lie from the expected one.
+operands and results are also disturbed by a few units in the last place, and each element of a
+product within its own bound. That shows how far a right answer may lie from the expected one.
 """
 
 import warnings
@@ -15,6 +15,7 @@ from onnx import NodeProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from tests.differential import specification
+from tests.differential.products import PRODUCTS, Product
 from tests.differential.specification import Undefined, is_float
 
 
@@ -23,9 +24,9 @@ def words(text):
 
 
 SUMS = words(
-    "Attention AveragePool BatchNormalization Conv ConvTranspose CumSum Einsum Gemm "
+    "Attention AveragePool BatchNormalization CumSum "
     "GlobalAveragePool GridSample GroupNormalization GRU InstanceNormalization "
-    "LayerNormalization LogSoftmax LpNormalization LpPool LSTM MatMul Mean ReduceL1 ReduceL2 "
+    "LayerNormalization LogSoftmax LpNormalization LpPool LSTM Mean ReduceL1 ReduceL2 "
     "ReduceLogSum ReduceLogSumExp ReduceMean ReduceProd ReduceSum ReduceSumSquare Resize "
     "RMSNormalization RNN Softmax Sum"
 )
@@ -38,15 +39,12 @@ ANY_ZERO = words(
     "Clip GlobalMaxPool Max MaxPool Min Mod PRelu ReduceMax ReduceMin Relu ScatterElements "
     "ScatterND Sign ThresholdedRelu TopK DequantizeLinear DynamicQuantizeLinear"
 )
-# Their error is relative to the usual size of their results, or to 1, and not to each element.
-# Winograd's transforms lose the most.
-_NORMWISE = {"Attention": 2, "Conv": 10, "Gemm": 2, "MatMul": 2, "Resize": 1}
+# They add to 1 or subtract from it, so their error is relative to 1.
 _ABSOLUTE = words("Celu Gelu GRU HardSigmoid HardSwish LSTM RNN LogSoftmax ReduceLogSumExp")
-_ARITHMETIC = words("Add Sub Mul Div Sqrt Reciprocal")
 _NOISE_ULP = 4
 ML_OPSET = 3
 
-BITWISE, BUT_FOR_ZEROS, ROUNDED = range(3)
+BITWISE, BUT_FOR_ZEROS, REORDERED, ROUNDED = range(4)
 
 
 def _kind(node):
@@ -69,14 +67,22 @@ def reads(node):
     return names - {""}
 
 
+def arguments(node, scope):
+    """A node's inputs, with None for those left out, and its attributes."""
+    inputs = [scope[name] if name else None for name in node.input]
+    return inputs, {each.name: helper.get_attribute_value(each) for each in node.attribute}
+
+
 def precisions(graph, values):
-    """How closely each value must match: BITWISE, BUT_FOR_ZEROS or ROUNDED."""
+    """How closely each value must match: BITWISE, BUT_FOR_ZEROS, REORDERED or ROUNDED."""
 
     def own(node):
         inner = [own(each) for body in subgraphs(node) for each in body.node]
         is_integer = all(x in values and not is_float(values[x].dtype) for x in node.input if x)
         if _kind(node) in ROUNDING and not is_integer:
             return ROUNDED
+        if node.op_type in PRODUCTS and not is_integer:
+            return REORDERED
         return max([BUT_FOR_ZEROS * (node.op_type in ANY_ZERO), *inner])
 
     found = {}
@@ -99,8 +105,8 @@ def _reference(serialized, opset):
 
 
 class Oracle:
-    def __init__(self, opset, noise=None, precision=ROUNDED):
-        self.opset, self.noise, self.precision = opset, noise, precision
+    def __init__(self, opset, noise=None, *, product_reach=1):
+        self.opset, self.noise, self.product_reach = opset, noise, product_reach
 
     def run(self, graph, given):
         """Every value of a graph."""
@@ -111,24 +117,29 @@ class Oracle:
         return scope
 
     def evaluate(self, node, scope):
-        inputs = [scope[name] if name else None for name in node.input]
-        attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+        inputs, attributes = arguments(node, scope)
         if node.op_type in ("If", "Loop", "Scan"):
             return getattr(self, f"_{node.op_type.lower()}")(scope, *inputs, **attributes)
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             if self.noise is None:
-                specification.check(node.op_type, inputs, attributes, is_sum=_kind(node) in SUMS)
+                # Einsum's partial products and sums may be larger than any sum of its terms.
+                is_sum = _kind(node) in [*SUMS, "Einsum"]
+                specification.check(node.op_type, inputs, attributes, is_sum=is_sum)
             dtype = inputs[0].dtype
-            if not is_float(dtype) or not (_kind(node) in ROUNDING or self._may_fuse(node)):
+            if is_float(dtype) and node.op_type in PRODUCTS:
+                return [self._multiplied(Product(node.op_type, inputs, attributes))]
+            if not is_float(dtype) or _kind(node) not in ROUNDING:
                 results = self._compute(node, inputs, attributes)
                 return [self._any_zero(y) for y in results] if node.op_type in ANY_ZERO else results
             wide = [self._widened(x, dtype, node) for x in inputs]
             return [self._rounded(y, dtype, node) for y in self._compute(node, wide, attributes)]
 
-    def _may_fuse(self, node):
-        """Within a layer that is spelled out, such as GELU, steps need not round their results."""
-        is_loose = self.noise is not None and self.precision == ROUNDED
-        return is_loose and node.op_type in _ARITHMETIC
+    def _multiplied(self, product):
+        if self.noise is None:
+            product.check()
+            return product.exact.astype(product.dtype)
+        y = product.disturbed(self.noise, self.product_reach)
+        return self._any_zero(y.astype(product.dtype))
 
     def _compute(self, node, inputs, attributes):
         if node.op_type in specification.OPERATORS:
@@ -145,7 +156,6 @@ class Oracle:
         return [np.asarray(y) for y in results[: len(node.output)]]
 
     def _jitter(self, shape, dtype):
-        # 16-bit operators compute in float32, but the operands of a fused one need not be rounded.
         ulp = _NOISE_ULP if dtype.itemsize > 2 else 1
         return self.noise.uniform(-ulp, ulp, shape) * float(ml_dtypes.finfo(dtype).eps)
 
@@ -160,18 +170,9 @@ class Oracle:
     def _rounded(self, y, dtype, node):
         if self.noise is not None:
             y = y * (1 + self._jitter(y.shape, dtype))
-            floor = float(node.op_type in _ABSOLUTE)
-            if node.op_type in _NORMWISE and np.isfinite(y).any():
-                floor = np.sqrt(np.mean(y[np.isfinite(y)] ** 2)) * _NORMWISE[node.op_type]
-            y = np.asarray(y + floor * self._jitter(y.shape, dtype))
-            # What is subnormal, or lost in the error of a sum, may be exactly zero.
-            info = ml_dtypes.finfo(dtype)
-            tiny = max(float(info.tiny), floor * float(info.eps))
-            y = np.where((np.abs(y) < tiny) & (self.noise.random(y.shape) < 0.5), 0, y)
-            if (dtype.itemsize == 2 or node.op_type in _ARITHMETIC) and self.noise.random() < 0.5:
-                # A step that is not rounded neither overflows nor underflows.
-                size = np.clip(np.abs(y), float(info.smallest_subnormal), float(info.max))
-                y = np.where(np.isfinite(y), np.sign(y) * size, y)
+            y = np.asarray(y + (node.op_type in _ABSOLUTE) * self._jitter(y.shape, dtype))
+            is_subnormal = np.abs(y) < float(ml_dtypes.finfo(dtype).tiny)
+            y = np.where(is_subnormal & (self.noise.random(y.shape) < 0.5), 0, y)
         return self._any_zero(y.astype(dtype))
 
     def _any_zero(self, y):

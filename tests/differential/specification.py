@@ -76,6 +76,19 @@ def _matmul(a, b):
     return np.einsum(f"...{rows}k,...k{columns}->...{rows}{columns}", a, b)
 
 
+@_operator("Gemm")
+def _gemm(a, b, c=None, *, transA=0, transB=0, alpha=1.0, beta=1.0):
+    y = alpha * _matmul(a.T if transA else a, b.T if transB else b)
+    return y if c is None or beta == 0 else y + beta * c
+
+
+@_operator("Einsum")
+def _einsum(*operands, equation):
+    is_finite = all(np.isfinite(x).all() for x in operands)
+    y = np.einsum(equation.decode(), *operands, optimize=is_finite)
+    return np.asarray(y).astype(operands[0].dtype)
+
+
 @_operator("Erf")
 def _erf(x):
     """The reference rounds to float32."""
@@ -131,6 +144,50 @@ def _windows(x, fill, kernel_shape, strides, pads, dilations=None, ceil_mode=0, 
 
 def _taps(window):
     return tuple(range(-len(window["kernel_shape"]), 0))
+
+
+def _with_bias(y, bias):
+    return y if bias is None else y + bias.reshape(-1, *[1] * (y.ndim - 2))
+
+
+def _placing(weights, strides=None, pads=None, dilations=None, kernel_shape=None):
+    rank = weights.ndim - 2
+    return {
+        "kernel_shape": weights.shape[2:],
+        "strides": strides or [1] * rank,
+        "pads": pads or [0] * 2 * rank,
+        "dilations": dilations or [1] * rank,
+    }
+
+
+@_operator("Conv")
+def _convolve(x, weights, bias=None, *, group=1, **window):
+    """Several times quicker than the reference's."""
+    rank, batch = x.ndim - 2, len(x)
+    windows = _windows(x, 0, **_placing(weights, **window))
+    places, depth = windows.shape[2 : 2 + rank], math.prod(weights.shape[1:])
+    columns = np.moveaxis(windows, range(-rank, 0), range(2, 2 + rank))
+    columns = columns.reshape(batch, group, depth, math.prod(places))
+    y = _matmul(weights.reshape(group, len(weights) // group, depth), columns)
+    return _with_bias(y.reshape(batch, len(weights), *places), bias)
+
+
+@_operator("ConvTranspose")
+def _convolve_transposed(x, weights, bias=None, *, group=1, output_padding=None, **window):
+    """The reference loops in Python, and mixes up the weights and biases of groups."""
+    kernel, strides, pads, dilations = _placing(weights, **window).values()
+    (batch, channels, *sides), rank = x.shape, len(kernel)
+    spans = (np.array(sides) - 1) * strides + 1
+    reach = spans + (np.array(kernel) - 1) * dilations + (output_padding or 0)
+    y = np.zeros((batch, group * weights.shape[1], *reach))
+    x = x.reshape(batch, group, channels // group, math.prod(sides))
+    for tap in np.ndindex(kernel):
+        matrices = weights[(..., *tap)].reshape(group, channels // group, -1).swapaxes(1, 2)
+        starts = np.array(tap) * dilations
+        places = map(slice, starts, starts + spans, strides)
+        y[(..., *places)] += _matmul(matrices, x).reshape(*y.shape[:2], *sides)
+    _refuse(reach - pads[:rank] - pads[rank:] < 1, "the padding leaves nothing")
+    return _with_bias(y[(..., *map(slice, pads[:rank], reach - pads[rank:]))], bias)
 
 
 @_operator("MaxPool")

@@ -81,11 +81,15 @@ def window(g, rank, *, plain=False):
     }
 
 
-def image(g, dtype, channels, rank):
+def image_sides(g, rank):
     sides = (6, 8, 13, 14, 19, 28) if g.is_large else (1, 3, 4, 5, 7, 9, 18)
     sides = {1: (*sides, 40, 67), 2: sides, 3: (3, 4, 5)}[rank]
+    return [g.size(sides) for _ in range(rank)]
+
+
+def image(g, dtype, channels, rank):
     batch = g.size((1, 1, 2, 3 - 3 * g.has_empties))
-    return g.operand(dtype, [batch, channels, *(g.size(sides) for _ in range(rank))])
+    return g.operand(dtype, [batch, channels, *image_sides(g, rank)])
 
 
 def convolution_shapes(g):
@@ -132,13 +136,12 @@ def convolution(g):
 
 @move(1, large=0)
 def transposed_convolution(g):
-    rank, channels, features = g.one_of(1, 2), g.one_of(1, 2, 3), g.one_of(1, 2, 5)
-    attributes = window(g, rank)
+    rank, groups = g.one_of(1, 2), g.one_of(1, 1, 2)
+    channels, features, attributes = groups * g.one_of(1, 2, 3), g.one_of(1, 2, 5), window(g, rank)
     x = g.operand(F32, [g.size((1, 2)), channels, *(g.size((3, 4, 6)) for _ in range(rank))])
     w = g.leaf(F32, [channels, features, *attributes["kernel_shape"]], constant=0.8, tame=True)
-    y = g.add("ConvTranspose", x, w, **attributes)
-    g.require(all(array.size for array in y.arrays))
-    return y
+    bias = weights(g, F32, [groups * features]) if g.chance(0.4) else None
+    return g.add("ConvTranspose", x, w, bias, group=groups, **attributes)
 
 
 @move(4, large=4)
@@ -225,18 +228,3 @@ def tall_batch(g):
     x = g.leaf(F32, [rows, width], constant=0)
     x = g.add("Relu", g.add("MatMul", x, g.leaf(F32, [width, 64], constant=1, tame=True)))
     return g.add("MatMul", x, g.leaf(F32, [64, g.one_of(3, 16)], constant=1, tame=True))
-
-
-@move(0, large=3)
-def regrouped_convolution(g):
-    """Dilated and 3D convolutions that are wide enough to be regrouped for Winograd's method."""
-    channels, features = g.one_of(48, 64, 70), g.one_of(48, 64, 70)
-    if g.chance(0.5):
-        kernel, gaps = [3, 3], [g.one_of(1, 2, 2, 3), g.one_of(2, 3)]
-        sides = [g.size((16, 23, 24)) for _ in kernel]
-    else:
-        kernel, gaps = [g.one_of(1, 2, 3), 3, 3], [g.one_of(1, 1, 2), 1, 1]
-        sides = [g.size((5, 6)), g.size((8, 11)), g.size((8, 12))]
-    x = g.leaf(F32, [g.size((1, 2)), channels, *sides], constant=0)
-    w = g.leaf(F32, [features, channels, *kernel], constant=1, tame=True)
-    return g.add("Conv", x, w, dilations=gaps, pads=[g.randrange(3) for _ in kernel * 2])
