@@ -39,6 +39,7 @@ class Event:
     step: int = 0  # Tells apart the kernels of one plan.
     launches: int = 1
     operations: int = 0  # Multiplications and additions of matrix products and convolutions.
+    title: str = ""  # The one of `origins` that leads the kernel.
 
 
 class Profiler:
@@ -57,10 +58,11 @@ class Profiler:
             self.events.append(event)
 
     @contextmanager
-    def span(self, kind: str, *origins: str) -> Iterator[None]:
-        start = self.now()
+    def span(self, kind: str, title: str = "") -> Iterator[None]:
+        start, origins = self.now(), (title,) if title else ()
         yield
-        self.record(Event(kind, origins, start, self.now() - start, threading.get_native_id()))
+        duration, thread = self.now() - start, threading.get_native_id()
+        self.record(Event(kind, origins, start, duration, thread, title=title))
 
     def finish(self) -> str:
         """Stop, write a Chrome trace, and return its path."""
@@ -101,6 +103,7 @@ class ProfilingWorkspace(Workspace):
                         number,
                         launches,
                         operations,
+                        step.title,
                     )
                 )
                 start += duration
@@ -140,4 +143,5 @@ def _describe(event: Event) -> dict[str, Any]:
         "nodes": list(event.origins),
         "launches": event.launches,
     }
-    return {"cat": "Node", "name": f"{nodes[-1][0]}_kernel_time", "args": details}
+    name = split_origin(event.title or event.kind)[0]
+    return {"cat": "Node", "name": f"{name}_kernel_time", "args": details}

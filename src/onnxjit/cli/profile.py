@@ -70,19 +70,20 @@ def summarize(events: Sequence[Event], peak: float) -> dict[str, Any]:
         if event.kind == "run":  # It is recorded when it ends.
             runs.append(event.duration)
         else:
-            key = event.kind, event.origins, event.step
+            key = event.kind, event.title, event.origins, event.step
             durations[key][len(runs)] += event.duration
             operations[key] += event.operations
     seconds = {key: statistics.median(each.values()) / 1e9 for key, each in durations.items()}
     total = sum(seconds.values()) or 1
     kernels = []
     for key, time in seconds.items():
-        kind, origins, _ = key
+        kind, title, origins, _ = key
         rate = operations[key] / len(durations[key]) / time if operations[key] and time else None
         nodes = [dict(zip(("name", "operator"), split_origin(x), strict=True)) for x in origins]
         kernels.append(
             {
                 "kind": kind,
+                "title": split_origin(title)[0],
                 "nodes": nodes,
                 "seconds": time,
                 "share_of_time": time / total,

@@ -14,7 +14,7 @@ Kernel = dict[str, Any]
 
 # Told apart with any common colour blindness. Further kinds of kernel share the last.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8a8f98")
-_NAMED_OPERATORS = 4
+_NAMED_OPERATORS = 8
 
 
 def headline(report: dict[str, Any]) -> str:
@@ -30,13 +30,13 @@ def percentage(share: float | None) -> str:
 
 
 def label(kernel: Kernel) -> str:
-    """The kernel's operators, and the name of the node whose result it stores."""
+    """The kernel's operators, and the name of the node that leads it."""
     if not kernel["nodes"]:
         return "a copy"
     operators = list(dict.fromkeys(node["operator"] for node in kernel["nodes"]))
     if len(operators) > _NAMED_OPERATORS:
         operators[_NAMED_OPERATORS - 1 : -1] = ["..."]
-    return f"{'+'.join(operators)} {kernel['nodes'][-1]['name']}"
+    return f"{'+'.join(operators)} {kernel['title']}"
 
 
 def render(report: dict[str, Any]) -> str:

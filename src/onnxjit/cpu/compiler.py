@@ -13,6 +13,7 @@ from onnxjit.cpu.constants import Constants
 from onnxjit.cpu.kernel import LOWERING, TEMPLATES, Machine
 from onnxjit.cpu.planner import Planner
 from onnxjit.ir import Tensor
+from onnxjit.ir.origins import Origins
 from onnxjit.ir.region import Region
 from onnxjit.passes.dump import Dump
 from onnxjit.passes.images import run_image_by_image
@@ -41,12 +42,13 @@ class Compiler:
         self._constants = Constants()
 
     def compile(self, region: Region) -> Plan:
-        dump = Dump()
+        dump = Dump(Origins(region.nodes))
 
         def lower(outputs: Sequence[Tensor], layouts: Layouts) -> list[Tensor]:
             if self.settings.optimize:
                 outputs = run_image_by_image(outputs, layouts, dump)
             return LOWERING.apply(outputs, dump, Machine(self.target, self.settings, layouts))
 
-        schedule = schedule_region(region, lower, dump, optimize=self.settings.optimize)
-        return Planner(self.target, dump).build(region, schedule, self._constants)
+        with dump.origins.naming_failed_checks():
+            schedule = schedule_region(region, lower, dump, optimize=self.settings.optimize)
+            return Planner(self.target, dump).build(region, schedule, self._constants)

@@ -151,7 +151,6 @@ class Planner:
             self._limit_sizes(kernel)
             self._functions[structure] = self._generate(kernel)
         buffers = [self._cell(buffer) for buffer in (kernel.target, *kernel.buffers.values())]
-        failures = kernel.failures
         work: Dim = 0
         for function in self._functions[structure]:
             sizes = [frame.holding(symbol.dim) for symbol in function.sizes]
@@ -165,7 +164,8 @@ class Planner:
                     function.work_cell,
                     kernel.kind,
                     kernel.origins,
-                    failures,
+                    kernel.failures,
+                    kernel.title,
                 )
             )
             work += function.work + _LAUNCH_WORK
@@ -175,7 +175,7 @@ class Planner:
         for tensor in kernel.nodes:
             self.frame.limit(tensor.size)
         if (anchor := kernel.anchor) is not None and anchor.size != 0:
-            with naming(anchor.origin):
+            with naming(kernel.title):
                 self.frame.limit(anchor.inputs[0].size // anchor.size, LONGEST_ROW)
 
     def _generate(self, kernel: Kernel) -> list[_Function]:

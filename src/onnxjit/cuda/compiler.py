@@ -20,6 +20,7 @@ from onnxjit.ir import Tensor, dims, linear
 from onnxjit.ir.dims import Dim, Symbol
 from onnxjit.ir.evaluator import evaluate
 from onnxjit.ir.ordering import TOP_K
+from onnxjit.ir.origins import Origins, parts_of
 from onnxjit.ir.region import Region
 from onnxjit.ir.tensor import Role, topological
 from onnxjit.passes.dump import Dump
@@ -50,8 +51,8 @@ def gap(tensor: Tensor) -> str | None:
         return None
     if tensor.op.expand is None:
         return f"it has no GPU kernel for {tensor.op}"
-    given = set(tensor.inputs)
-    parts = topological([tensor.op.expand(tensor)], lambda x: x in given or x.origin is not None)
+    given = parts_of(tensor.inputs)
+    parts = topological([tensor.op.expand(tensor)], given.__contains__)
     return next((reason for x in parts if x not in given and (reason := gap(x))), None)
 
 
@@ -64,7 +65,12 @@ class Compiler:
         self._constants: dict[Tensor, Block] = {}
 
     def compile(self, region: Region) -> Plan:
-        dump, lane = Dump(), self._lane
+        dump = Dump(Origins(region.nodes))
+        with dump.origins.naming_failed_checks():
+            return self._compile(region, dump)
+
+    def _compile(self, region: Region, dump: Dump) -> Plan:
+        lane = self._lane
 
         def lower(outputs: Sequence[Tensor], layouts: Layouts) -> list[Tensor]:
             if self._optimize:

@@ -21,8 +21,10 @@ from onnxjit.frontend.registry import KEY_OPERATOR, Definition, UseHost
 from onnxjit.frontend.schemas import Schema, TypeName
 from onnxjit.frontend.scopes import Closure, Scope
 from onnxjit.ir import Tensor
+from onnxjit.ir.evaluator import evaluate
+from onnxjit.ir.scalars import REQUIRE
 from onnxjit.ir.symbolic import NeedsValue
-from onnxjit.ir.tensor import stamp
+from onnxjit.ir.tensor import topological
 from onnxjit.runtime.dtypes import Array
 from onnxjit.runtime.errors import InvalidGraph, OnnxJitError, Unsupported, naming
 
@@ -62,6 +64,8 @@ class ProgramBuilder:
         self._functions, self._extensions = functions, extensions
         self._blocks: list[list[Block]] = [[]]  # For each graph that is being read.
         self._depth = 0
+        self._checked: set[Tensor] = set()
+        self._check_results: dict[Tensor, Array] = {}
         # Where branches and loops run, with the steps that serve them.
         self.device = next((x for x in extensions.providers if isinstance(x, DeviceProvider)), None)
         self.home = self.device.name if self.device else CPU
@@ -266,10 +270,17 @@ class ProgramBuilder:
             for slot, tensor in found.items():
                 self.types[slot] = tensor.dtype.tensor_type
             if all(x.foldable for x in found.values()):
-                stamp(found.values(), step.origin)
+                self._run_checks(found.values())
                 constants.update(found)
                 return True
         return False
+
+    def _run_checks(self, results: Iterable[Tensor]) -> None:
+        """A constant must not fail later, when nothing knows its node any more."""
+        made = topological(results, self._checked.__contains__)
+        for check in (x for x in made if x.op is REQUIRE and x not in self._checked):
+            [self._check_results[check]] = evaluate([check], self._check_results)
+        self._checked.update(made)
 
     def _as_function(self, graph: Graph, scope: Scope) -> partial[list[Tensor]]:
         """A graph that is an operator's attribute, as a function from tensors to tensors."""

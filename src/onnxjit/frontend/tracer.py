@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Iterable, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,9 +18,10 @@ from onnxjit.frontend.program import Apply, Jump, Loop, Move, Program, assignmen
 from onnxjit.frontend.registry import UseHost
 from onnxjit.ir import Dim, Iteration, Tensor, dims, leaves, loop
 from onnxjit.ir.loops import StateChangesShape, invariant_checks
+from onnxjit.ir.origins import Origins, TracedNode
 from onnxjit.ir.region import Region, RegionInput
 from onnxjit.ir.symbolic import MOST_ELEMENTS, NeedsValue
-from onnxjit.ir.tensor import stamp, topological
+from onnxjit.ir.tensor import topological
 from onnxjit.runtime.dtypes import BOOL, INT32, INT64, STRING
 from onnxjit.runtime.errors import Fail, InvalidArgument, OnnxJitError, naming
 
@@ -55,6 +56,9 @@ class Tracer:
         self.inputs: dict[int, Input] = {}
         self.scope = Assumptions()
         self.assigned: MutableMapping[int, Tensor] = {}
+        self.nodes: list[TracedNode] = []
+        self._producers: dict[int, TracedNode | None] = {}
+        self._on_device: set[Tensor] = set()
         self.computes = False  # Whether an operator has been traced.
         # These two are about the step that ended the trace.
         self.has_needless_guards = False
@@ -81,13 +85,15 @@ class Tracer:
 
     def run(self, end: int) -> int:
         """Trace up to `end`, or until a step needs Python. Returns the step that comes next."""
-        self.assigned, self.computes = {}, False
+        self.assigned, self.nodes, self._producers, self.computes = {}, [], {}, False
         position = self.request.position
         while position < end:
             before = len(self.scope.guards), self.scope.reads, len(self.inputs)
+            node_count = len(self.nodes)
             try:
                 position = self._trace_step(position)
             except (NeedsValue, UseHost):
+                del self.nodes[node_count:]  # Those of a loop that could not be traced whole.
                 after = len(self.scope.guards), self.scope.reads, len(self.inputs)
                 self.has_needless_guards = before != after
                 if not isinstance(self.program.steps[position], Loop):
@@ -96,6 +102,7 @@ class Tracer:
             except OnnxJitError as error:
                 if self._has_branched and self.request.is_guess:
                     raise Deferred from None
+                Origins(self.nodes).run_constant_checks()
                 error.args = (error.detail + self._name_inputs(position, error),)
                 raise
         return position
@@ -112,6 +119,8 @@ class Tracer:
                 return position + (1 if self.read(step.inputs[0]).dim() else step.distance)
             if isinstance(step, Move):
                 self.assigned.update(assignments(step, [self.read(s) for s in step.inputs]))
+                producers = [*map(self._producers.get, step.inputs)]
+                self._producers.update(zip(step.outputs, producers, strict=False))
                 return position + 1
             if not self.computes:
                 self._provider = step.provider
@@ -128,18 +137,28 @@ class Tracer:
             raise UseHost
         if isinstance(step.provider, DeviceProvider):
             self._leave_gaps_to_cpu(step, step.provider, found.values())
-        stamp(found.values(), step.origin)
+        self._record(step, found)
         self.assigned.update(found)
         self.computes = True
         return following
 
+    def _record(self, step: Apply, found: Mapping[int, Tensor]) -> None:
+        slots = [slot for slot in step.inputs if slot is not None]
+        producers = [*map(self._producers.get, slots)]
+        node = TracedNode(step.origin, [*map(self.read, slots)], [*found.values()], producers)
+        self.nodes.append(node)
+        self._producers.update(dict.fromkeys(found, node))
+
     def _leave_gaps_to_cpu(
         self, step: Apply, device: DeviceProvider, results: Iterable[Tensor]
     ) -> None:
-        made = (x for x in topological(results, lambda x: x.origin is not None) if x.origin is None)
+        accepted = self._on_device
+        made = [x for x in topological(results, accepted.__contains__) if x not in accepted]
         with naming(step.origin):
             reason = next(filter(None, map(device.gap, made)), None)
-        if reason:
+        if not reason:
+            accepted.update(made)
+        else:
             step.provider, step.refusal = None, f"{device.name}: {reason}"
             if self.computes:
                 raise UseHost
@@ -229,7 +248,7 @@ class Tracer:
             inputs.append(RegionInput(each.placeholder(), each.sizes, each.elements, each.exact))
             # The graph may outlive this call; the caller's arrays should not.
             each.value = Guess(each.dtype, each.value.shape)
-        region = Region(inputs, self.scope.guards.keys(), list(live.values()))
+        region = Region(inputs, self.scope.guards.keys(), list(live.values()), self.nodes)
         return Trace(region, list(self.inputs), list(live), following, self._provider, facts)
 
 

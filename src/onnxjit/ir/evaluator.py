@@ -12,7 +12,6 @@ from onnxjit.ir import loops, views
 from onnxjit.ir.dims import hint
 from onnxjit.ir.tensor import Tensor, topological
 from onnxjit.runtime.dtypes import Array
-from onnxjit.runtime.errors import OnnxJitError
 
 
 def evaluate(roots: Sequence[Tensor], known: Mapping[Tensor, Any] | None = None) -> list[Array]:
@@ -32,10 +31,7 @@ def evaluate(roots: Sequence[Tensor], known: Mapping[Tensor, Any] | None = None)
         if is_given(tensor):
             values[tensor] = known[tensor] if tensor in known else _run_loop(tensor, known)
             continue
-        try:
-            values[tensor] = evaluate_node(tensor, [values[x] for x in tensor.inputs], known)
-        except OnnxJitError as error:
-            raise error.within(tensor.origin) if tensor.origin else error from None
+        values[tensor] = evaluate_node(tensor, [values[x] for x in tensor.inputs], known)
         for x in tensor.inputs:
             readers[x] -= 1
             if not readers[x]:

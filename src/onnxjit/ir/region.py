@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from onnxjit.ir.dims import Dim, Expression, Relation
+from onnxjit.ir.origins import TracedNode
 from onnxjit.ir.tensor import Tensor
 from onnxjit.runtime.dtypes import Array
 
@@ -30,6 +31,7 @@ class Region:
     # A live view, since rewrites and templates branch on sizes too. Read it after they have run.
     guards: Collection[tuple[Expression, Relation]]
     outputs: list[Tensor]
+    nodes: Sequence[TracedNode] = ()  # The model's own, in order. `Origins` reads them.
 
 
 # An element of an input becomes a symbol only below this magnitude.

@@ -61,9 +61,7 @@ class Tensor:
     number or a `Dim` takes the type of the other side. Use `ir.equal` to compare elements.
     """
 
-    __slots__ = (
-        "__weakref__", "attrs", "dtype", "foldable", "inputs", "op", "origin", "seed_size", "shape"
-    )  # fmt: skip
+    __slots__ = ("__weakref__", "attrs", "dtype", "foldable", "inputs", "op", "seed_size", "shape")
     __array_ufunc__ = None
 
     op: Primitive
@@ -73,7 +71,6 @@ class Tensor:
     shape: Shape
     foldable: bool  # Depends on constants only, and is small enough to compute ahead.
     seed_size: int  # Of the largest stored constant that a foldable tensor comes from.
-    origin: str | None  # The ONNX node that this came from.
 
     @property
     def rank(self) -> int:
@@ -266,7 +263,7 @@ def node(
     if result is None:
         result = Tensor()
         result.op, result.inputs, result.attrs = op, inputs, attrs
-        result.dtype, result.shape, result.origin = dtype, shape, None
+        result.dtype, result.shape = dtype, shape
         result.seed_size = max((x.seed_size for x in inputs), default=0)
         if op is leaves.CONSTANT:
             result.seed_size = attrs["data"].array.size
@@ -318,13 +315,6 @@ def topological(
             if not stop(tensor):
                 stack.extend((x, False) for x in reversed(tensor.inputs) if x not in seen)
     return order
-
-
-def stamp(roots: Iterable[Tensor], origin: str | None) -> None:
-    """Record `origin` on the nodes under `roots` that have none yet."""
-    for tensor in topological(roots, lambda x: x.origin is not None):
-        if tensor.origin is None:
-            tensor.origin = origin or ""
 
 
 # The methods above are shorthand for functions of these modules, which build on this one.

@@ -6,16 +6,17 @@ from collections.abc import Sequence
 
 from onnxjit.ir import linear, scalars, views
 from onnxjit.ir.dims import Expression, hint
+from onnxjit.ir.origins import Origins
 from onnxjit.ir.printer import format_node
 from onnxjit.ir.tensor import Role, Tensor, topological
 
 
-def verify(roots: Sequence[Tensor]) -> None:
+def verify(roots: Sequence[Tensor], origins: Origins) -> None:
     for tensor in topological(roots):
         problem = _find_problem(tensor)
         if problem:
             text = format_node(tensor, [f"{x.dtype}{list(x.shape)}" for x in tensor.inputs])
-            raise AssertionError(f"{problem}: {text}, from {tensor.origin}")
+            raise AssertionError(f"{problem}: {text}, from {origins.origin(tensor)}")
 
 
 def _find_problem(tensor: Tensor) -> str | None:

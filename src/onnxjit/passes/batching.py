@@ -12,6 +12,7 @@ from onnxjit.frontend.facts import Declined, Deferred, Fact, Guess, Request
 from onnxjit.frontend.program import Program
 from onnxjit.ir import dims, loops
 from onnxjit.ir.dims import Dim, Expression, Relation, Shape, Symbol
+from onnxjit.ir.origins import Origins
 from onnxjit.ir.tensor import topological
 from onnxjit.passes.rows import RowProof, RowsInteract
 from onnxjit.runtime.errors import OnnxJitError
@@ -140,7 +141,8 @@ def _prove(program: Program, trace: tracer.Trace, shapes: Mapping[str, Shape]) -
     try:
         RowProof(rows).follow(trace.region.outputs)
     except RowsInteract as failure:
-        raise _Refused(f"{failure.origin or 'the graph'} {failure}") from None
+        origin = Origins(trace.region.nodes).origin(failure.tensor)
+        raise _Refused(f"{origin or 'the graph'} {failure}") from None
     computed = {slot: x.shape for slot, x in zip(trace.outputs, trace.region.outputs, strict=True)}
     computed |= {slot: shapes[value.name] for value, slot in program.inputs}
     for value, slot in program.outputs:

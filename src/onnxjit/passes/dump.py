@@ -8,13 +8,17 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
+from onnxjit.ir.origins import Origins
+from onnxjit.ir.tensor import Tensor
+
 _compilations = itertools.count()
 
 
 class Dump:
-    """The record of one compilation."""
+    """The record of one compilation: which rules fired, and where each tensor comes from."""
 
-    def __init__(self) -> None:
+    def __init__(self, origins: Origins | None = None) -> None:
+        self.origins = origins or Origins()
         root = os.environ.get("ONNXJIT_DUMP")
         self.folder = Path(root, f"{os.getpid()}-{next(_compilations)}") if root else None
         self.fired: Counter[str] = Counter()
@@ -25,8 +29,8 @@ class Dump:
             self.folder.mkdir(parents=True, exist_ok=True)
             (self.folder / name).write_text(text(), encoding="utf-8")
 
-    def note_rewrite(self, rule: str, origin: str | None, refusal: str | None = None) -> None:
+    def note_rewrite(self, rule: str, tensor: Tensor, refusal: str | None = None) -> None:
         self.fired[rule] += refusal is None
         if self.folder:
             outcome = "fired" if refusal is None else f"declined, since {refusal},"
-            self.rewrites.append(f"{rule} {outcome} at {origin!r}\n")
+            self.rewrites.append(f"{rule} {outcome} at {self.origins.origin(tensor)!r}\n")

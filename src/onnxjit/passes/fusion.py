@@ -13,7 +13,9 @@ from dataclasses import dataclass, replace
 from onnxjit.ir import leaves, loops, views
 from onnxjit.ir.dims import Dim
 from onnxjit.ir.loops import LoopParts, LoopTag
+from onnxjit.ir.origins import Origins
 from onnxjit.ir.tensor import Role, Tensor, node, topological
+from onnxjit.passes.attribution import attribute_nodes
 from onnxjit.passes.layout import Layouts, fresh_index, typical
 from onnxjit.passes.schedule import Buffer, Kernel, Loop, Schedule, is_immediate, kernels
 
@@ -37,9 +39,17 @@ class _Use:
         return sum(x.op is views.RESHAPE for x in self.path)
 
 
-def fuse(outputs: Sequence[Tensor], layouts: Layouts, *, merge: bool = True) -> Schedule:
+def fuse(
+    outputs: Sequence[Tensor], layouts: Layouts, origins: Origins, *, merge: bool = True
+) -> Schedule:
     """Without `merge`, every computing primitive gets a kernel of its own."""
-    return _Fusion(_own_buffers(outputs, layouts), layouts, merge).run()
+    roots = _own_buffers(outputs, layouts)
+    for output, root in zip(outputs, roots, strict=True):
+        origins.replace(output, root)
+    origins.settle(roots)
+    schedule = _Fusion(roots, layouts, merge).run()
+    attribute_nodes(list(kernels(schedule.items)), origins)
+    return schedule
 
 
 def _own_buffers(outputs: Sequence[Tensor], layouts: Layouts) -> list[Tensor]:
@@ -186,21 +196,23 @@ class _Fusion:
         )
         loop = self._loop_of(tensor)
         if tensor.op.role is not Role.STORED:
-            kernel = Kernel(tensor, buffer, 0, loop)
+            kernel = Kernel(tensor, tensor, buffer, 0, loop)
             self.items[tensor] = [kernel]
             self._inline(tensor, _Use(kernel))
             return
         corner: list[Dim] = [0] * tensor.rank
         self.items[tensor] = []
         for piece in tensor.inputs:
-            self.items[tensor].append(self._write(piece, buffer, buffer.offset(corner), loop))
+            self._write(piece, tensor, buffer, buffer.offset(corner), loop)
             if tensor.op is views.CONCAT:
                 corner[tensor.attrs["axis"]] += piece.shape[tensor.attrs["axis"]]
 
-    def _write(self, value: Tensor, target: Buffer, start: Dim, loop: LoopTag | None) -> Kernel:
-        kernel = Kernel(value, target, start, loop)
+    def _write(
+        self, value: Tensor, stored: Tensor, target: Buffer, start: Dim, loop: LoopTag | None
+    ) -> None:
+        kernel = Kernel(value, stored, target, start, loop)
         self.uses[value][_Use(kernel)] = None
-        return kernel
+        self.items[stored].append(kernel)
 
     def _variable(self, tensor: Tensor) -> Buffer:
         owner = tensor if tensor.op is loops.CARRIED else tensor.inputs[0]
@@ -217,16 +229,16 @@ class _Fusion:
         loop = Loop(
             tag, tensor.attrs["trips"], states, None if tested is None else states[tested][0]
         )
-        items = self.items[tensor] = []
+        self.items[tensor] = []
         for initial, following, buffers in zip(parts.initial, parts.following, states, strict=True):
-            items.append(self._write(initial, buffers[0], 0, self._loop_of(tensor)))
-            items.append(self._write(following, buffers[1], 0, tag))
+            self._write(initial, tensor, buffers[0], 0, self._loop_of(tensor))
+            self._write(following, tensor, buffers[1], 0, tag)
         for number, x in enumerate(parts.stacked, len(states)):
             shape = (loop.trips, *x.shape)
             unread = Buffer(x.dtype, shape, tuple(range(len(shape))))
             stack = self.loop_buffers.get((tag, number), unread)
-            items.append(self._write(x, stack, 0, tag))
-        items.append(loop)
+            self._write(x, tensor, stack, 0, tag)
+        self.items[tensor].append(loop)
 
     def _arrange(self) -> list[Kernel | Loop]:
         bodies: dict[LoopTag | None, list[Kernel | Loop]] = defaultdict(list)

@@ -12,7 +12,8 @@ from itertools import groupby
 
 from onnxjit.ir import Tensor, dims, linear, loops, quantized, views
 from onnxjit.ir.dims import Dim
-from onnxjit.ir.tensor import Role, node, stamp, topological
+from onnxjit.ir.origins import Origins
+from onnxjit.ir.tensor import Role, node, topological
 from onnxjit.passes.dump import Dump
 from onnxjit.passes.layout import Layouts, likely_size
 from onnxjit.passes.rewrite import rebuild
@@ -41,12 +42,16 @@ def run_image_by_image(roots: Sequence[Tensor], layouts: Layouts, dump: Dump) ->
         members = list(group)
         if stage in stages.looped:
             wanted = [x for x in members if x in read_whole and x.op.role is not Role.VIEW]
-            done.update(zip(wanted, _Loop(stages, stage, done).run(wanted, layouts), strict=True))
-            dump.note_rewrite("run_image_by_image", members[0].origin)
+            stacks = _Loop(stages, stage, done, dump.origins).run(wanted, layouts)
+            for tensor, stack in zip(wanted, stacks, strict=True):
+                done[tensor] = stack
+                dump.origins.replace(tensor, stack)
+            dump.note_rewrite("run_image_by_image", members[0])
         for tensor in members:
             if tensor in read_whole and tensor not in done:
                 inputs = tensor.inputs if tensor.foldable else [done[x] for x in tensor.inputs]
                 done[tensor] = rebuild(tensor, inputs)
+                dump.origins.replace(tensor, done[tensor])
     return [done[root] for root in roots]
 
 
@@ -140,8 +145,10 @@ class _Stages:
 
 
 class _Loop:
-    def __init__(self, stages: _Stages, stage: int, done: dict[Tensor, Tensor]) -> None:
-        self.stages, self.stage, self.done = stages, stage, done
+    def __init__(
+        self, stages: _Stages, stage: int, done: dict[Tensor, Tensor], origins: Origins
+    ) -> None:
+        self.stages, self.stage, self.done, self.origins = stages, stage, done, origins
         self.tag = loops.LoopTag(is_independent=True)
         self.images: dict[tuple[Tensor, int], Tensor] = {}
 
@@ -188,7 +195,7 @@ class _Loop:
                 return missing
             inputs = [self.done[x] if a is None else self.images[x, a] for x, a in pairs]
             image = _with_shape(tensor, inputs, shape)
-        stamp([image], tensor.origin)
+        self.origins.replace(tensor, image)
         self.images[tensor, axis] = image
         return []
 

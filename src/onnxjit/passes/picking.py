@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from onnxjit import ir
 from onnxjit.ir import Tensor, casts, dims, linear, reductions, scalars, views
 from onnxjit.ir.dims import Dim
-from onnxjit.ir.tensor import Role, node, stamp, topological
+from onnxjit.ir.tensor import Role, node, topological
 from onnxjit.passes.dump import Dump
 from onnxjit.passes.rewrite import rebuild
 
@@ -58,7 +58,7 @@ def compute_only_picked(roots: Sequence[Tensor], dump: Dump) -> list[Tensor]:
         elif tensor in narrowed and (pick := demands[tensor]):
             inputs = [read(*pair) for pair in zip(tensor.inputs, narrowed[tensor], strict=True)]
             done[tensor] = _narrow(tensor, inputs).reshape((pick.outer, pick.inner))
-            dump.note_rewrite("compute_only_picked", tensor.origin)
+            dump.note_rewrite("compute_only_picked", tensor)
         elif tensor.inputs and tensor.inputs[0] in narrowed:
             [x], axis = tensor.inputs, _picked_axis(tensor)
             source = [0 if a == axis else entry for a, entry in enumerate(tensor.attrs["source"])]
@@ -66,7 +66,7 @@ def compute_only_picked(roots: Sequence[Tensor], dump: Dump) -> list[Tensor]:
             done[tensor] = views.view(done[x].reshape(shape), tensor.shape, source)
         else:
             done[tensor] = rebuild(tensor, [done[x] for x in tensor.inputs])
-        stamp([done[tensor]], tensor.origin)
+        dump.origins.replace(tensor, done[tensor])
     return [done[root] for root in roots]
 
 

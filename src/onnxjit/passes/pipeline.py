@@ -25,18 +25,18 @@ def schedule_region(
     optimize: bool,
 ) -> Schedule:
     """`lower` brings a graph into the form that a device's templates take."""
-    layouts, outputs = Layouts(), region.outputs
+    layouts, outputs, origins = Layouts(), region.outputs, dump.origins
     guards = "".join(f"guard {left} {relation} 0\n" for left, relation in region.guards)
-    dump.write("1-traced.txt", lambda: guards + format_graph(outputs))
-    verify(outputs)
+    dump.write("1-traced.txt", lambda: guards + format_graph(outputs, origins))
+    verify(outputs, origins)
     if optimize:
         outputs = compute_only_picked(GENERAL.apply(outputs, dump), dump)
-    dump.write("2-rewritten.txt", lambda: format_graph(outputs))
+    dump.write("2-rewritten.txt", lambda: format_graph(outputs, origins))
     outputs = lower(outputs, layouts)
-    dump.write("3-lowered.txt", lambda: format_graph(outputs))
+    dump.write("3-lowered.txt", lambda: format_graph(outputs, origins))
     dump.write("rewrites.txt", lambda: "".join(dump.rewrites))
-    verify(outputs)
-    schedule = fuse(outputs, layouts, merge=optimize)
+    verify(outputs, origins)
+    schedule = fuse(outputs, layouts, origins, merge=optimize)
     dump.write("4-kernels.txt", lambda: "\n\n".join(map(str, kernels(schedule.items))))
     return schedule
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from onnxjit.ir.tensor import Primitive, Tensor, stamp, topological
+from onnxjit.ir.tensor import Primitive, Tensor, topological
 from onnxjit.passes.dump import Dump
 from onnxjit.runtime.errors import naming
 
@@ -52,6 +52,7 @@ class RuleSet:
                         if tensor.foldable
                         else rebuild(tensor, [done[x] for x in tensor.inputs])
                     )
+                    dump.origins.replace(tensor, rebuilt)
                     if rebuilt not in done:
                         replacement = self._replace(rebuilt, dump, arguments)
                         done[rebuilt] = rebuilt if replacement is None else visit([replacement])[0]
@@ -66,15 +67,16 @@ class RuleSet:
             try:
                 outcome = rule(tensor, *arguments)
             except Exception:
-                with naming(tensor.origin):  # Entered only now, since most rules return at once.
+                # Entered only now, since most rules return at once.
+                with naming(dump.origins.origin(tensor)):
                     raise
             if isinstance(outcome, Declined):
-                dump.note_rewrite(rule.__name__, tensor.origin, outcome.reason)
+                dump.note_rewrite(rule.__name__, tensor, outcome.reason)
             elif outcome is not None and outcome is not tensor:
                 assert outcome.dtype is tensor.dtype, f"{rule.__name__} changed the type"
-                dump.note_rewrite(rule.__name__, tensor.origin)
+                dump.note_rewrite(rule.__name__, tensor)
                 replacement = outcome.broadcast(tensor.shape)
-                stamp([replacement], tensor.origin)
+                dump.origins.replace(tensor, replacement, is_pattern=True)
                 return replacement
         return None
 
@@ -82,9 +84,7 @@ class RuleSet:
 def rebuild(tensor: Tensor, inputs: Sequence[Tensor]) -> Tensor:
     if all(new is old for new, old in zip(inputs, tensor.inputs, strict=True)):
         return tensor
-    rebuilt = tensor.with_inputs(inputs)
-    stamp([rebuilt], tensor.origin)
-    return rebuilt
+    return tensor.with_inputs(inputs)
 
 
 # Rules that suit every device. The modules of `passes.rules` add to it.

@@ -26,9 +26,9 @@ Rule = Callable[[Tensor, int], Sequence[int | None]]
 
 
 class RowsInteract(Exception):
-    """The proof fails. The message is a predicate whose subject is the node at `origin`."""
+    """The proof fails. The message is a predicate whose subject is the node that made `tensor`."""
 
-    origin: str | None = None
+    tensor: Tensor
 
 
 def _mixes() -> RowsInteract:
@@ -160,7 +160,7 @@ class RowProof:
                 try:
                     self._runs[tensor] = self._run_of(tensor)
                 except RowsInteract as failure:
-                    failure.origin = tensor.origin or failure.origin
+                    failure.tensor = tensor  # The outermost, if this is part of an expansion.
                     raise
 
     def _batch_axis(self, tensor: Tensor) -> int | None:

@@ -35,6 +35,7 @@ class Kernel:
     """Computes `value`, and writes it into `target` from the element `start` on."""
 
     value: Tensor
+    stored: Tensor  # What it helps to make: `value` itself, or a concatenation, copy or loop.
     target: Buffer
     start: Dim = 0
     loop: LoopTag | None = None
@@ -43,6 +44,9 @@ class Kernel:
     path: tuple[Tensor, ...] = ()
     inlined: set[Tensor] = field(default_factory=set)
     buffers: dict[Tensor, Buffer] = field(default_factory=dict)  # What it reads.
+    origins: tuple[str, ...] = ()  # The model's nodes that it computes, in their order.
+    title: str = ""  # The anchor's among them, or else the last.
+    failures: tuple[Failure, ...] = ()  # The error of each of `checks`.
 
     @cached_property
     def nodes(self) -> list[Tensor]:
@@ -53,19 +57,8 @@ class Kernel:
         return [x for x in self.nodes if x.op is scalars.REQUIRE and x in self.inlined]
 
     @property
-    def failures(self) -> tuple[Failure, ...]:
-        """The error of each of `checks`."""
-        checks = ((x.attrs["check"], x.origin or "") for x in self.checks)
-        return tuple(Failure(check.error, check.message, origin) for check, origin in checks)
-
-    @property
     def kind(self) -> str:
         return "loops" if self.anchor is None else self.anchor.op.name
-
-    @property
-    def origins(self) -> tuple[str, ...]:
-        computed = (x for x in self.nodes if x in self.inlined and not x.foldable)
-        return tuple(dict.fromkeys(x.origin for x in computed if x.origin))
 
     def target_offset(self, index: Sequence[Dim]) -> Dim:
         """Where an element of `value` goes, from `start`."""

@@ -39,8 +39,9 @@ class Launch:
     tasks: int
     work: int  # The next cell counts its multiplications and additions.
     kind: str  # The primitive that leads the kernel, or "loops".
-    origins: tuple[str, ...]
+    origins: tuple[str, ...]  # The model's nodes that it computes.
     failures: tuple[Failure, ...]
+    title: str = ""  # The one of `origins` that leads the kernel.
 
 
 @dataclass(frozen=True)
