@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from onnxjit.cli import peers, terminal
-from onnxjit.cli.comparison import compare
 from tests.support import parse
 
 WEIGHTS = np.random.default_rng(0).standard_normal((64, 32), np.float32)
@@ -57,29 +56,6 @@ def test_inspect_lists_everything_that_is_unsupported(command):
     assert "Unsupported\n  com.microsoft.First:2" in command("inspect", model).out
 
 
-@pytest.mark.parametrize(
-    "got, expected, problem",
-    [
-        (np.float32([100, 0]), [100, 0.009], None),
-        (np.float32([100, 0]), [100, 0.02], "1 of 2 elements differ; at [1] it is 0, not 0.02"),
-        (np.float32([np.nan, -np.inf]), ["NaN", "-Infinity"], None),
-        (np.float32([np.nan]), [1], "it is nan, not 1"),
-        (np.float32([1, 1]), [np.inf, 1], "it is 1, not inf"),
-        (np.array(1.0), 2, "at [] it is 1, not 2"),
-        (np.int64([2**53 + 1]), [2**53], "9007199254740993"),
-        (np.object_(["a"]), ["b"], "it is 'a', not 'b'"),
-        (np.float32([1]), [[1]], "the shape is [1], not [1, 1]"),
-        (np.float32([]), [], None),
-        ([{1: 0.5}], [{"1": 0.5}], None),
-        ([{1: 0.5}, {1: 0.5}], [{1: 0.5}, {1: 1}], "it is 0.5, not 1"),
-        (None, np.float32([1]), "NoneType"),
-    ],
-)
-def test_comparison(got, expected, problem):
-    found = compare(got, expected).problem
-    assert found is None if problem is None else problem in found
-
-
 def test_verify_agrees_with_onnxruntime(command):
     assert command("verify", LAYER, "--shape", "n=5").out.endswith("Passed.\n")
 
@@ -103,6 +79,33 @@ def test_verify_against_saved_tensors(command):
     assert 'The first tensor that diverges is "b"' in command(*words).out
     np.savez("e.npz", z=[0])
     assert "must name tensors of the model" in command(*words).err
+
+
+def test_verify_sees_an_error_beside_a_large_value(command, monkeypatch):
+    model = parse("g (float[n] x) => (y) { y = Neg(x) }")
+    words = "verify", model, "-i", "x=[1.7e9, 27.5, 3.25]"
+    np.save("y.npy", np.float32([-1.7e9, -27.5, -3.25]))
+    assert report(command, *words, "--expected", "y.npy")["passed"]
+    np.save("y.npy", np.float32([-1.7e9, -27.5, -3.26]))
+    [found] = report(command, *words, "--expected", "y.npy", status=1)["outputs"]
+    assert found["problem"] == "1 of 3 elements differ; at [2] it is -3.25, not -3.26"
+    genuine = peers.Peer.run_by_name
+    error = np.float32([0, 0, 0.01])
+    monkeypatch.setattr(peers.Peer, "run_by_name", lambda *x: {"y": genuine(*x)["y"] + error})
+    assert report(command, *words, status=1)["first_divergence"]["name"] == "y"
+
+
+def test_verify_allows_the_rounding_of_sums_that_cancel(command):
+    model = parse("g (float[n, m] x) => (y) { y = ReduceSum(x, axes) }", axes=np.int64([1]))
+    x = 100 * np.random.default_rng(0).standard_normal((4, 4096), np.float32)
+    x -= x.mean(1, keepdims=True)
+    np.save("x.npy", x)
+    exact = x.sum(1, float, keepdims=True)
+    words = "verify", model, "-i", "x.npy"
+    assert report(command, *words)["passed"]
+    for shift, status in (0, 0), (1, 1):
+        np.save("y.npy", exact + shift)
+        assert command(*words, "--expected", "y.npy").status == status
 
 
 def test_verify_finds_the_first_nan_and_infinity(command):

@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 
 from onnxjit.api import hub, machine
-from onnxjit.cli import FAILED, comparison, files, inputs, models, peers, start_up, terminal
+from onnxjit.cli import FAILED, files, inputs, models, peers, sensitivity, start_up, terminal
 from onnxjit.cli.terminal import format_bytes, format_seconds
 
 _OURS = "onnxjit"
@@ -55,8 +55,9 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.against:
         peer = peers.Peer(arguments.model, arguments.threads)
         sessions[arguments.against] = peer.session
-        for name, expected in peer.run_by_name(feed).items():
-            if problem := comparison.compare(outputs[name], expected).problem:
+        found = sensitivity.differences(outputs, peer.run_by_name(feed), peer.run_by_name, feed)
+        for name, difference in found.items():
+            if problem := difference.problem:
                 problems[name] = problem
                 terminal.note(f'The output "{name}" differs: {problem}. Try `onnxjit verify`.')
     with terminal.progress("Measuring") as update:

@@ -1,8 +1,8 @@
 """Compare a model's results with onnxruntime's or with saved ones, and name the first tensor that
 diverges. Or find the first NaN and the first infinity.
 
-Floats agree if they differ by at most the tolerance times the largest expected magnitude. The exit
-code is 0 if all is well, and 1 if not.
+Each float may differ by the tolerance times its own magnitude or that of its usual neighbours, or
+by as much as rounding the inputs moves it. The exit code is 0 if all is well, and 1 if not.
 
 examples:
   onnxjit verify model.onnx --input inputs.npz
@@ -15,14 +15,24 @@ from __future__ import annotations
 import argparse
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+from collections.abc import Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from onnxjit.api.plain import plain
-from onnxjit.cli import FAILED, CommandError, comparison, files, inputs, models, peers, terminal
+from onnxjit.cli import (
+    FAILED,
+    CommandError,
+    comparison,
+    files,
+    inputs,
+    models,
+    peers,
+    sensitivity,
+    terminal,
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -59,8 +69,9 @@ class _Verification:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._arguments = arguments
         session = models.load(arguments)
+        self._run = partial(models.run_by_name, session)
         self._feed = inputs.read_feed(arguments, session)
-        self._outputs = models.run_by_name(session, self._feed)
+        self._outputs = self._run(self._feed)
 
     @cached_property
     def _nodes(self) -> dict[str, str]:
@@ -69,9 +80,13 @@ class _Verification:
         return inspection.list_tensors(self._arguments.model)
 
     @cached_property
-    def _tensors(self) -> dict[str, Any]:
+    def _run_exposed(self) -> sensitivity.Run:
         session = models.load(self._arguments, extra_outputs=list(self._nodes))
-        found = models.run_by_name(session, self._feed)
+        return partial(models.run_by_name, session)
+
+    @cached_property
+    def _tensors(self) -> dict[str, Any]:
+        found = self._run_exposed(self._feed)
         return {name: found[name] for name in self._nodes}
 
     def report(self) -> dict[str, Any]:
@@ -95,33 +110,36 @@ class _Verification:
                     f"{path} must name tensors of the model, such as {list(self._outputs)}, and "
                     f"has {unknown}"
                 )
+            run: sensitivity.Run = self._run  # Saved results cannot be run again.
         else:
-            peer = peers.Peer(self._arguments.model, self._arguments.threads)
-            expected = peer.run_by_name(self._feed)
-        outputs = list(self._differences(self._outputs, expected))
+            run = peers.Peer(self._arguments.model, self._arguments.threads).run_by_name
+            expected = run(self._feed)
+        outputs = self._differences(self._outputs, expected, run)
         passed = not any(each["problem"] for each in outputs)
-        if not passed and not path:
-            expected = self._peer_tensors()
         first = None
         if not passed or expected.keys() - self._outputs.keys():
-            inner = self._differences(self._tensors, expected)
+            if path:
+                run = self._run_exposed
+            else:
+                run = self._expose_peer().run_by_name
+                expected = run(self._feed)
+            inner = self._differences(self._tensors, expected, run)
             first = next((each for each in inner if each["problem"]), None)
         return {"passed": passed and not first, "outputs": outputs, "first_divergence": first}
 
-    def _peer_tensors(self) -> dict[str, Any]:
+    def _expose_peer(self) -> peers.Peer:
         with tempfile.TemporaryDirectory() as folder:
             path = os.path.join(folder, "exposed.onnx")
             models.load(
                 self._arguments, extra_outputs=[*self._nodes], optimized_model_filepath=path
             )
-            return peers.Peer(path, self._arguments.threads).run_by_name(self._feed)
+            return peers.Peer(path, self._arguments.threads)
 
     def _differences(
-        self, got: Mapping[str, Any], expected: Mapping[str, Any]
-    ) -> Iterator[dict[str, Any]]:
-        for name in filter(expected.__contains__, got):
-            found = comparison.compare(got[name], expected[name], self._arguments.tolerance)
-            yield {"name": name, "node": self._nodes.get(name), **vars(found)}
+        self, got: Mapping[str, Any], expected: Mapping[str, Any], run: sensitivity.Run
+    ) -> list[dict[str, Any]]:
+        found = sensitivity.differences(got, expected, run, self._feed, self._arguments.tolerance)
+        return [{"name": x, "node": self._nodes.get(x), **vars(found[x])} for x in found]
 
     def _find(self, test: Any) -> dict[str, Any] | None:
         for name, value in {**self._feed, **self._tensors, **self._outputs}.items():
@@ -145,7 +163,7 @@ def _show(report: dict[str, Any]) -> None:
     terminal.show_table(
         (
             each["name"],
-            each["problem"] or f"agrees (largest error {each['error']:.1e} of its range)",
+            each["problem"] or f"agrees (largest error {each['error']:.1e} of an element's scale)",
         )
         for each in report["outputs"]
     )
