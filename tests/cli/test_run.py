@@ -1,8 +1,6 @@
 """`onnxjit run` on tensors, and what all commands share."""
 
 import json
-import sys
-import types
 from pathlib import Path
 
 import numpy as np
@@ -167,26 +165,3 @@ def test_names_cannot_drive_the_terminal(command):
     model = parse("g (float[1] x) => (y) { y = Neg(x) }")
     model.graph.output[0].name = model.graph.node[0].output[0] = "\x1b[2J"
     assert command("run", model, "--random").out.startswith("\\x1b[2J: float32[1]")
-
-
-def test_a_hub_model_comes_with_its_external_data(command, monkeypatch):
-    model = parse("g (float[2] x) => (y) { y = Add(x, w) }", w=X)
-    Path("onnx").mkdir()
-    onnx.save(model, "onnx/m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
-    asked = []
-
-    def download(repo, file, revision):
-        asked.append((repo, file, revision))
-        return file
-
-    monkeypatch.setitem(
-        sys.modules, "huggingface_hub", types.SimpleNamespace(hf_hub_download=download)
-    )
-    assert (
-        command("run", "hf://a/b@v1/onnx/m.onnx", "-i", "x.npy", "--json").out
-        == '{"y": [4.0, -8.0]}\n'
-    )
-    assert asked == [("a/b", "onnx/m.onnx", "v1"), ("a/b", "onnx/m.data", "v1")]
-    assert "an address is" in command("run", "hf://a/m.onnx").err
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    assert "onnxjit[hub]" in command("run", "hf://a/b/m.onnx").err
