@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 
 import onnxjit
-from tests.support import assert_close, run_onnxruntime
+from tests.support import assert_like_peer
 
 
 def normal(*shape, seed=0):
@@ -34,8 +34,7 @@ def compile_and_run(model, *feeds, tolerance=1e-5, **options):
         for feed in feeds:
             start, outputs = len(session.get_profile()), session.run(None, feed)
             if tolerance is not None:
-                for got, expected in zip(outputs, run_onnxruntime(model, feed), strict=True):
-                    assert_close(got, expected, tolerance)
+                assert_like_peer(outputs, model, feed, tolerance)
         lists = sorted(Path(folder).glob("*/rewrites.txt"), key=lambda path: path.stat().st_mtime)
         lines = [line.split() for line in lists[-1].read_text().splitlines()]
     return Compiled(

@@ -1,5 +1,6 @@
 """Builds small models, and runs them on us and on ONNX Runtime."""
 
+import copy
 import os
 import re
 from pathlib import Path
@@ -15,6 +16,7 @@ os.environ.setdefault("ONNXJIT_CACHE_DIR", "off")
 
 ROOT = Path(__file__).parents[1]
 OPSETS = {"": 21, "ai.onnx.ml": 5, "com.microsoft": 1}
+PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "FusedMatMul", "Gemm", "MatMul"}
 
 
 def parse(text, opset=21, **initializers):
@@ -83,14 +85,57 @@ def assert_close(got, expected, tolerance=1e-5):
     np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * scale)
 
 
+def exact_and_terms(function, *operands):
+    """What a product or convolution gives in float64, and the sum of its terms' magnitudes."""
+    wide = [np.asarray(x, np.float64) for x in operands]
+    return function(*wide), function(*map(abs, wide))
+
+
+def assert_within_terms(got, exact, terms, tolerance=1e-5):
+    """Each element is off by at most `tolerance` of the sum of the magnitudes of its own terms."""
+    assert got.shape == exact.shape
+    got, exact, terms = (np.atleast_1d(x).astype(np.float64) for x in (got, exact, terms))
+    is_finite = np.isfinite(terms)
+    np.testing.assert_array_equal(got[~is_finite], exact[~is_finite])
+    errors, terms = abs(got[is_finite] - exact[is_finite]), terms[is_finite]
+    with np.errstate(divide="ignore"):
+        worst = np.divide(errors, terms, out=np.zeros_like(terms), where=errors != 0).max(initial=0)
+    assert worst <= tolerance, f"a result is off by {worst:.2g} of its terms"
+    return worst
+
+
+def assert_product(got, function, *operands, tolerance=1e-5):
+    """`function` is NumPy's form of the product or convolution that gave `got`."""
+    assert got.dtype == operands[0].dtype
+    return assert_within_terms(got, *exact_and_terms(function, *operands), tolerance)
+
+
+def _of_magnitudes(model, feeds):
+    """The model and feeds that give the sums of the magnitudes of a product's terms."""
+    model = copy.deepcopy(model)
+    for tensor in model.graph.initializer:
+        tensor.CopyFrom(numpy_helper.from_array(abs(numpy_helper.to_array(tensor)), tensor.name))
+    for attribute in model.graph.node[0].attribute:
+        if attribute.name in ("alpha", "beta"):
+            attribute.f = abs(attribute.f)
+    return model, {name: abs(x) for name, x in feeds.items()}
+
+
+def assert_like_peer(outputs, model, feeds, tolerance=1e-5, peer=run_onnxruntime):
+    """A lone product or convolution of floats is judged by the terms of each element."""
+    is_product = [node.op_type in PRODUCTS for node in model.graph.node] == [True]
+    for got, expected in zip(outputs, peer(model, feeds), strict=True):
+        assert_close(got, expected, tolerance)
+        if is_product and got.dtype.kind == "f":
+            [terms] = peer(*_of_magnitudes(model, feeds))
+            assert_within_terms(got, expected, terms, tolerance)
+
+
 def assert_like_onnxruntime(model, *feeds, tolerance=1e-5):
     """Run each of `feeds` on one session, compare, and return that session."""
     session = onnxjit.InferenceSession(model)
     for each in feeds:
-        for got, expected in zip(
-            session.run(None, each), run_onnxruntime(model, each), strict=True
-        ):
-            assert_close(got, expected, tolerance)
+        assert_like_peer(session.run(None, each), model, each, tolerance)
     return session
 
 

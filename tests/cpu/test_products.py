@@ -1,23 +1,12 @@
 """Each algorithm for products and convolutions, against float64 or ONNX Runtime."""
 
-from dataclasses import replace
-
 import ml_dtypes
 import numpy as np
 import pytest
 
 from onnxjit.codegen import target as targets
 from tests.compilation import compile_and_run, normal
-from tests.support import assert_close, node_model, parse
-
-
-@pytest.fixture
-def with_adders(monkeypatch):
-    """Products are paired only where that is faster, but it is right wherever there is FMA."""
-    target = targets.current()
-    if not target.has_fma:
-        pytest.skip("the target has no fused multiply-add")
-    monkeypatch.setattr(targets, "current", lambda: replace(target, has_adders=True))
+from tests.support import assert_product, node_model, parse
 
 
 def matmul(weights):
@@ -26,8 +15,7 @@ def matmul(weights):
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_every_cut_of_rows_and_depth(target, threads):
-    """Few weights per column are large, so that these products are plain."""
-    weights = normal(700, 70) * (normal(700, 70, seed=1) > 2)
+    weights = normal(700, 70)
     feeds = [{"x": normal(rows, 700)} for rows in (0, 1, 2, 5, 7, 13, 19, 50, 97, 217, 500)]
     compiled = compile_and_run(matmul(weights), *feeds, intra_op_num_threads=threads)
     assert compiled.kernels == {"product": 1}
@@ -37,48 +25,6 @@ def test_a_depth_that_is_known_only_at_run_time(target):
     model, _ = node_model("MatMul", normal(1, 1), normal(1, 1), dynamic=True)
     feeds = [{"x0": normal(9, n), "x1": normal(n, 70)} for n in (0, 1, 95, 96, 97, 700, 2500)]
     compile_and_run(model, *feeds)
-
-
-def _sizes(count, spread, seed):
-    return np.exp2(np.random.default_rng(seed).uniform(-spread, spread, count)).astype(np.float32)
-
-
-@pytest.mark.usefixtures("target", "with_adders")
-@pytest.mark.parametrize("depth", [96, 200, 769])
-def test_paired_products_are_as_accurate_as_plain_ones(depth):
-    """Rows, columns and places of the depth all differ in size by many powers of two."""
-    places = _sizes(depth, 8, 0)
-    weights = normal(depth, 130) * _sizes(130, 20, 1) * places[:, None]
-    x = normal(23, depth) * _sizes(23, 30, 2)[:, None] / places
-    x[0, 5] *= 1e4
-    compiled = compile_and_run(matmul(weights), {"x": x}, tolerance=None)
-    assert compiled.fired["multiply_in_pairs"] == 1
-    x, weights = x.astype(np.float64), weights.astype(np.float64)
-    assert (abs(compiled.outputs[0] - x @ weights) / (abs(x) @ abs(weights)))[1:].max() < 5e-7
-    assert_close(
-        compiled.outputs[0][0] / _sizes(130, 20, 1),
-        (x[0] @ weights / _sizes(130, 20, 1)).astype(np.float32),
-    )
-
-
-@pytest.mark.usefixtures("with_adders")
-def test_a_paired_row_keeps_its_special_values_to_itself():
-    weights, clean = normal(100, 128), normal(8, 100)
-    weights[:, 3] = 0
-    x = clean.copy()
-    x[1, 0], x[2, 1], x[3, 2], x[4] = np.inf, np.nan, -np.inf, 0
-    compiled = compile_and_run(matmul(weights), {"x": x})
-    [got], [alone] = compiled.outputs, compiled.session.run(None, {"x": clean})
-    assert compiled.fired["multiply_in_pairs"] == 1
-    assert not got[4].any() and not np.signbit(got[4]).any()
-    np.testing.assert_array_equal(got[[0, 5, 6, 7]], alone[[0, 5, 6, 7]])
-
-
-@pytest.mark.usefixtures("with_adders")
-def test_a_selection_matrix_is_not_paired():
-    x = normal(9, 128) * _sizes(128, 30, 0)
-    compiled = compile_and_run(matmul(np.eye(128, dtype=np.float32)), {"x": x})
-    np.testing.assert_array_equal(compiled.outputs[0], x)
 
 
 @pytest.mark.parametrize("side, pads", [(7, [1, 1, 1, 1]), (30, [0, 1, 2, 0])])
@@ -112,14 +58,12 @@ def test_bfloat16_is_used_only_when_asked_for(name):
 @pytest.mark.parametrize("narrow", [np.float16, ml_dtypes.bfloat16])
 def test_weights_that_fit_16_bits_lose_nothing(narrow):
     weights = normal(500, 140).astype(narrow).astype(np.float32)
-    # One more column, of weights that need all their bits, keeps this matrix in float32.
-    wider = np.hstack([weights, normal(500, 1)])
     feeds = [{"x": normal(rows, 500)} for rows in (1, 7, 30)]
     feeds[1]["x"][3, 3] = np.inf
-    sessions = [compile_and_run(matmul(each), *feeds).session for each in (weights, wider)]
+    session = compile_and_run(matmul(weights), *feeds).session
     for feed in feeds:
-        [got], [expected] = (session.run(None, feed) for session in sessions)
-        assert_close(got, expected[:, :-1], 2e-6)
+        [got] = session.run(None, feed)
+        assert_product(got, np.matmul, feed["x"], weights, tolerance=5e-7)
 
 
 @pytest.mark.parametrize("group, channels, stride", [(2, 6, 1), (4, 40, 2), (8, 32, 1)])

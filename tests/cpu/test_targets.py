@@ -28,7 +28,9 @@ MIXTURE = parse(
     bytes=(normal(56, 20) * 9).astype("int8"),
 )
 # What generated code may call. Anything else would be missing on some machine.
-LIBRARY = re.compile(r"memcpy|memset|clock_gettime|sched_yield|_?Py.*|onnxjit_.*|multiply_.*")
+LIBRARY = re.compile(
+    r"memcpy|memset|clock_gettime|sched_yield|_?Py.*|onnxjit_.*|(multiply|winograd)_.*"
+)
 
 
 def test_a_transformer_on_each_instruction_set(target):

@@ -22,6 +22,8 @@ class Target:
     registers: int
     # Whether vector additions have pipelines of their own, as many as multiply-adds have.
     has_adders: bool = False
+    # Whether float products were measured to gain a tenth from using those. On Zen 3 they do not.
+    pairing_pays: bool = False
 
     @property
     def is_x86(self) -> bool:
@@ -49,6 +51,7 @@ _X86_LEVELS = {
     "sse": ("x86-64-v2", frozenset({"sse4.2"}), 16, 16),
 }
 _WITH_ADDERS = ("znver3", "znver4", "znver5", "znver6")
+_PAIRING_PAYS = {("znver5", "avx512")}
 NEON = Target("neon", "aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}), 16, 32)
 
 
@@ -63,9 +66,8 @@ def runnable() -> dict[str, Target]:
     for name, (generic, needed, width, registers) in _X86_LEVELS.items():
         if needed <= features:
             model, offered = (generic, needed) if found else (cpu, features)
-            found[name] = Target(
-                name, triple, model, offered, width, registers, cpu in _WITH_ADDERS
-            )
+            tuning = cpu in _WITH_ADDERS, (cpu, name) in _PAIRING_PAYS
+            found[name] = Target(name, triple, model, offered, width, registers, *tuning)
     return found
 
 

@@ -4,7 +4,7 @@ import numpy as np
 from onnx.reference import ReferenceEvaluator
 
 import onnxjit
-from tests.support import assert_close, node_model, run_onnxruntime
+from tests.support import assert_like_peer, node_model, run_onnxruntime
 
 
 def normal(*shape, dtype=np.float32):
@@ -28,6 +28,5 @@ def check(op_type, *inputs, others=(), plans=1, peer=run_onnxruntime, tolerance=
     session = onnxjit.InferenceSession(model)
     guessed = session.compilation_count
     for each in [feeds, *({**feeds, "x0": x} for x in others)]:
-        for got, expected in zip(session.run(None, each), peer(model, each), strict=True):
-            assert_close(got, expected, tolerance)
+        assert_like_peer(session.run(None, each), model, each, tolerance, peer)
     assert not others or session.compilation_count - guessed <= plans

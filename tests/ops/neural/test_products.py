@@ -1,11 +1,13 @@
 """MatMul, Gemm, GroupedMatMul and Einsum."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 from onnxjit.runtime.errors import Fail, InvalidArgument, InvalidGraph
 from tests.ops.neural.checks import check, normal
-from tests.support import assert_close, assert_like_onnxruntime, node_model, run_op
+from tests.support import assert_close, assert_like_onnxruntime, assert_product, node_model, run_op
 
 
 @pytest.mark.parametrize(
@@ -20,7 +22,7 @@ from tests.support import assert_close, assert_like_onnxruntime, node_model, run
 )
 def test_matmul_follows_numpy(left, right):
     a, b = normal(*left), normal(*right)
-    assert_close(run_op("MatMul", a, b), np.asarray(a @ b))
+    assert_product(run_op("MatMul", a, b), np.matmul, a, b)
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64, np.uint64, np.float64, np.float16])
@@ -38,17 +40,17 @@ def test_gemm_keeps_all_64_bits():
 
 def test_gemm_ignores_c_when_beta_is_zero():
     a = normal(2, 2)
-    assert_close(run_op("Gemm", a, a, np.float32([np.nan]), beta=0.0), a @ a)
+    assert_product(run_op("Gemm", a, a, np.float32([np.nan]), beta=0.0), np.matmul, a, a)
 
 
 def test_gemm_of_opset_6_broadcasts():
     a, c = normal(3, 3), normal(3)
-    assert_close(run_op("Gemm", a, a, c, broadcast=1, opset=6), a @ a + c)
+    assert_product(run_op("Gemm", a, a, c, broadcast=1, opset=6), lambda a, c: a @ a + c, a, c)
 
 
 def test_gemm_takes_batches_from_opset_29_only():
     a, b = normal(2, 3, 4), normal(4, 5)
-    assert_close(run_op("Gemm", a, b, opset=29), a @ b)
+    assert_product(run_op("Gemm", a, b, opset=29), np.matmul, a, b)
     with pytest.raises(Fail, match="matrices"):
         run_op("Gemm", a, b, opset=28)
 
@@ -58,9 +60,10 @@ def test_gemm_takes_batches_from_opset_29_only():
 def test_grouped_matmul(rows, transposed):
     x, weights, bias = normal(rows, 9), normal(4, 9, 17), normal(4, 17)
     indices = np.random.default_rng(0).integers(0, 4, (rows, 2))
-    expected = np.einsum("mk,mskn->msn", x, weights[indices]) + bias[indices]
     inputs = x, weights.swapaxes(1, 2).copy() if transposed else weights, indices, bias
-    assert_close(run_op("GroupedMatMul", *inputs, transB=transposed, opset=29), expected)
+    got = run_op("GroupedMatMul", *inputs, transB=transposed, opset=29)
+    operands = x, weights[indices], bias[indices]
+    assert_product(got, lambda x, w, b: np.einsum("mk,mskn->msn", x, w) + b, *operands)
 
 
 def test_grouped_matmul_refuses_a_negative_group():
@@ -86,8 +89,9 @@ def test_grouped_matmul_refuses_a_negative_group():
 )
 def test_einsum_follows_numpy(equation, shapes):
     inputs = [normal(*shape) for shape in shapes]
-    expected = np.asarray(np.einsum(equation, *inputs))
-    assert_close(run_op("Einsum", *inputs, equation=equation), expected)
+    assert_product(
+        run_op("Einsum", *inputs, equation=equation), partial(np.einsum, equation), *inputs
+    )
 
 
 def test_einsum_wraps_narrow_integers():

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 from onnxjit.codegen.builder import Variable
 from onnxjit.codegen.position import Position, Step, steps
 from onnxjit.codegen.values import Value
 from onnxjit.cpu.kernel import LOWERING, KernelWriter, Machine, Phase, template
+from onnxjit.cpu.products.depth import MAX_SEQUENTIAL_TERMS
 from onnxjit.cpu.products.rules import addressable
 from onnxjit.ir import Tensor, dims, linear, views
 from onnxjit.ir.dims import Dim, Symbol
@@ -38,6 +40,30 @@ def convolve_depthwise(tensor: Tensor, machine: Machine) -> Outcome:
         return Declined("the filter is too wide to unroll")
     operands = [addressable(x, 1, machine, dense=True), views.store(weights)]
     return node(DEPTHWISE, operands, tensor.dtype, tensor.shape, **tensor.attrs)
+
+
+class _Spill:
+    """Sets the sums of a very large filter aside now and then, so that they do not drift."""
+
+    def __init__(self, phase: Phase, sums: Sequence[Variable], terms: int, piece: int) -> None:
+        self._phase, self._most_pieces = phase, max(1, MAX_SEQUENTIAL_TERMS // piece)
+        spilled = sums if terms > MAX_SEQUENTIAL_TERMS else ()
+        self._pairs = [(recent, phase.variable(recent.get())) for recent in spilled]
+        self._pieces = phase.variable(0) if spilled else None
+
+    def count_piece(self) -> None:
+        if self._pieces is None:
+            return
+        self._pieces.set(self._pieces.get() + 1)
+        with self._phase.when(self._pieces.get() >= self._most_pieces):
+            self._pieces.set(0)
+            for recent, earlier in self._pairs:
+                earlier.set(earlier.get() + recent.get())
+                recent.set(0)
+
+    def restore(self) -> None:
+        for recent, earlier in self._pairs:
+            recent.set(earlier.get() + recent.get())
 
 
 @template(DEPTHWISE)
@@ -146,12 +172,16 @@ class _Depthwise:
         result = self.writer.result((*index, self.channel.dim))
         for step in steps(phase, self.channels, lanes):
             sums = [phase.variable(phase.constant(0, dtype, lanes)) for _ in range(self.run)]
-            for tap_line in phase.unrolled(dims.product(self.outer_taps), most=3 // self.group):
-                piece = _PIECE if self.is_long else self.taps
+            piece, tap_lines = _PIECE if self.is_long else self.taps, math.prod(self.outer_taps)
+            spill = _Spill(phase, sums, tap_lines * self.taps * self.group, piece * self.group)
+            for tap_line in phase.unrolled(tap_lines, most=3 // self.group):
                 with phase.repeat(self.taps // piece) as count:
                     self._add_taps(sums, step, tap_line, count * piece, piece)
+                    spill.count_piece()
                 if rest := self.taps % piece:
                     self._add_taps(sums, step, tap_line, self.taps - rest, rest)
+                    spill.count_piece()
+            spill.restore()
             for number, total in enumerate(sums):
                 at = Position.of(phase, index, (*line, first + number)).along(self.channel, step)
                 if dims.known_at_most(number + 1, self.length) or number == 0:

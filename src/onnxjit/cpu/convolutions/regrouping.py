@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnxjit import ir
 from onnxjit.cpu.convolutions import winograd
+from onnxjit.cpu.convolutions.winograd_transforms import TAPS
 from onnxjit.cpu.kernel import LOWERING, Machine
 from onnxjit.ir import Tensor, dims, linear, views
 from onnxjit.ir.dims import Dim
@@ -18,7 +19,7 @@ _LEAST_SAVING = 1.8
 @LOWERING.rule(linear.CONVOLUTION, first=True)
 def regroup_for_winograd(tensor: Tensor, machine: Machine) -> Outcome:
     (x, weights), window = tensor.inputs, tensor.attrs["window"]
-    if weights.shape[-4:-1] != (winograd.TAPS, winograd.TAPS, x.shape[-1]) or tensor.size == 0:
+    if weights.shape[-4:-1] != (TAPS, TAPS, x.shape[-1]) or tensor.size == 0:
         return None
     if not (machine.settings.optimize and tensor.dtype is FLOAT32 and weights.foldable):
         return None

@@ -2,71 +2,49 @@
 
 Tiles of the image are transformed, multiplied with transformed weights in one product for each
 place of a tile, and transformed back. A 4x4 tile of results then needs 36 products, and not 144.
-A tile that comes out with an infinity or a NaN is computed again directly, since the transforms
-would spread those over its neighbours.
+The transforms spread each pixel's rounding error over its tile, so a tile that fails the test of
+`winograd_guard` is computed directly.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cache
-
 import numpy as np
-from numpy.polynomial import polynomial
 
 from onnxjit import ir
+from onnxjit.cpu.convolutions.winograd_guard import Limits
+from onnxjit.cpu.convolutions.winograd_transforms import POINTS, TAPS, transforms
 from onnxjit.cpu.kernel import LOWERING, Machine
+from onnxjit.cpu.products import conditioning
 from onnxjit.cpu.products.micro_kernel import Arithmetic
 from onnxjit.cpu.products.rules import addressable, contract, pack
+from onnxjit.cpu.products.weight_facts import remembered
 from onnxjit.ir import Tensor, dims, linear, views
+from onnxjit.ir.evaluator import evaluate
 from onnxjit.ir.tensor import Primitive, Role, node
 from onnxjit.passes.layout import likely_size, typical
 from onnxjit.passes.rewrite import Declined, Outcome
-from onnxjit.runtime.dtypes import FLOAT32, Array
+from onnxjit.runtime.dtypes import FLOAT32
 
-TAPS = 3
-# Where the polynomials are evaluated, beside infinity, for each side of a tile. Points near 1 in
-# size lose several times less to rounding than 0, 1, -1, 2, -2.
-_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+PLAIN = Arithmetic(FLOAT32, FLOAT32, FLOAT32)
 # The transforms cost as much as this many channels of the product.
 _TRANSFORM_CHANNELS = 24
 # Streaming a weight from memory costs as much as multiplying this many rows by it.
 _ROWS_PER_FETCH = 20
 # The transformed tiles of a larger image overflow the cache. But each block reads all the weights.
-
 _LEAST_BLOCKWISE_PIXELS, _MOST_BLOCKWISE_WEIGHTS = 700, 9 * 256 * 256
 
-# A padded image gives [batch, tile rows, tile columns, places, channels].
-SPREAD = Primitive("winograd_input", Role.ANCHOR, in_memory=(0,))
-# The image, the products in that layout and the plain weights give the convolution.
-COLLECT = Primitive("winograd_output", Role.ANCHOR, in_memory=(0, 1, 2))
-# All three steps for a block of tiles at a time. The image, the packed and transformed weights as
-# [panels, places, channels, width], and the plain weights give the convolution.
-BLOCKWISE = Primitive("winograd", Role.ANCHOR, in_memory=(0, 1, 2))
+# The guard's table has the channels' scales, and then its limits. The plain weights are packed as
+# [panels, taps * channels, width].
 
-
-@dataclass(frozen=True)
-class Transforms:
-    inputs: Array
-    weights: Array
-    outputs: Array
-
-
-@cache
-def transforms(side: int) -> Transforms:
-    """The Toom-Cook matrices for `side` results of three taps."""
-    points = np.array(_POINTS[side], np.float64)
-    others = [np.delete(points, number) for number in range(len(points))]
-    inputs = [[*polynomial.polyfromroots(roots), 0] for roots in others]
-    divisors = np.array([np.prod(p - roots) for p, roots in zip(points, others, strict=True)])
-
-    def powers(count: int) -> Array:
-        return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
-
-    weights = powers(TAPS) / np.append(divisors, 1)[:, None]
-    return Transforms(
-        np.array([*inputs, polynomial.polyfromroots(points)]), weights, powers(side).T
-    )
+# The image and the guard's table give [batch, tile rows, tile columns, length]: whole vectors of
+# channels for each place, and then a vector of the guard's verdict.
+SPREAD = Primitive("winograd_input", Role.ANCHOR, in_memory=(0, 1), takes_epilogue=False)
+# The image, the products as [batch, tile rows, tile columns, places, features], the verdicts and
+# the plain weights give the convolution.
+COLLECT = Primitive("winograd_output", Role.ANCHOR, in_memory=(0, 1, 2, 3))
+# All three steps for a block of tiles at a time. The image, the guard's table, the transformed
+# weights as [panels, places, channels, width] and the plain weights give the convolution.
+BLOCKWISE = Primitive("winograd", Role.ANCHOR, in_memory=(0, 1, 2, 3))
 
 
 def _cost(tensor: Tensor, side: int) -> float:
@@ -81,12 +59,12 @@ def _cost(tensor: Tensor, side: int) -> float:
 
 def saving(tensor: Tensor) -> float:
     """How many times less work the best tile is than the direct method."""
-    return _cost(tensor, 1) / min(_cost(tensor, side) for side in _POINTS)
+    return _cost(tensor, 1) / min(_cost(tensor, side) for side in POINTS)
 
 
 @LOWERING.rule(linear.CONVOLUTION, first=True)
 def convolve_by_winograd(tensor: Tensor, machine: Machine) -> Outcome:
-    (x, weights), window, pads = tensor.inputs, tensor.attrs["window"], tensor.attrs["pads"]
+    (x, weights), window = tensor.inputs, tensor.attrs["window"]
     if weights.shape[:-1] != (TAPS, TAPS, x.shape[-1]) or window != linear.Window((1, 1), (1, 1)):
         return None
     if not (machine.settings.optimize and tensor.dtype is FLOAT32 and weights.foldable):
@@ -94,28 +72,50 @@ def convolve_by_winograd(tensor: Tensor, machine: Machine) -> Outcome:
     is_large = likely_size(tensor.shape[1:3]) >= _LEAST_BLOCKWISE_PIXELS
     is_blockwise = is_large and dims.hint(weights.size) <= _MOST_BLOCKWISE_WEIGHTS
     # The larger tile would magnify the rounding of bfloat16 too much, so blocks stay in float32.
-    sides = (1, 2) if machine.uses_bfloat16 and not is_blockwise else (1, *_POINTS)
+    sides = (1, 2) if machine.uses_bfloat16 and not is_blockwise else (1, *POINTS)
     side = min(sides, key=lambda side: _cost(tensor, side))
     if side == 1 or tensor.size == 0:
         return Declined("the direct method is faster")
-    x = addressable(x, 1, machine, dense=True)
+    channels = dims.hint(x.shape[-1])
+    measured = _measure(weights)
+    if isinstance(measured, Declined):
+        return measured
+    limits = Limits.of(measured, side)
+    if not limits.pass_usual_tiles(channels, side):
+        return Declined("the weights are too uneven for most tiles to be accurate")
+    table = np.append(measured.channel_scales, [limits.share, limits.weak_share])
+    return _convolve(tensor, ir.constant(table, FLOAT32), side, is_blockwise, machine)
+
+
+@remembered
+def _measure(weights: Tensor) -> conditioning.Conditioning | Declined:
+    return conditioning.measure(evaluate([weights.reshape((TAPS**2, *weights.shape[2:]))])[0])
+
+
+def _convolve(
+    tensor: Tensor, guard_table: Tensor, side: int, is_blockwise: bool, machine: Machine
+) -> Tensor:
+    x, weights = addressable(tensor.inputs[0], 1, machine, dense=True), tensor.inputs[1]
     (batch, height, width, features), channels = tensor.shape, x.shape[-1]
     tiles, places = (batch, dims.ceildiv(height, side), dims.ceildiv(width, side)), (side + 2) ** 2
-    before = tuple(first for first, _ in pads)
+    before = tuple(first for first, _ in tensor.attrs["pads"])
+    attrs = {"side": side, "before": before, "size": (height, width)}
     matrix = transforms(side).weights
     filters = ir.constant(np.kron(matrix, matrix), FLOAT32) @ weights.reshape(
         (TAPS**2, channels * features)
     )
     filters = filters.reshape((places, channels, features))
+    lanes = machine.target.lanes(FLOAT32)
+    panel_width = lanes * PLAIN.best_vectors(dims.hint(features), machine.target)
+    plain = pack(weights.reshape((TAPS**2 * channels, features)), panel_width)
     if is_blockwise:
-        vectors = Arithmetic(FLOAT32, FLOAT32, FLOAT32).best_vectors(
-            dims.hint(features), machine.target
-        )
-        packed = views.store(pack(filters, vectors * machine.target.lanes(FLOAT32)).move_axis(1, 0))
-        attrs = {"side": side, "before": before, "threads": machine.settings.threads}
-        return node(BLOCKWISE, [x, packed, weights], FLOAT32, tensor.shape, **attrs)
-    spread = node(SPREAD, [x], FLOAT32, (*tiles, places, channels), side=side, before=before)
-    left = spread.reshape((dims.product(tiles), places, channels)).move_axis(1, 0)
-    products = contract(left, filters)
+        inputs = [x, guard_table, views.store(pack(filters, panel_width).move_axis(1, 0)), plain]
+        threads = machine.settings.threads
+        return node(BLOCKWISE, inputs, FLOAT32, tensor.shape, threads=threads, **attrs)
+    row = dims.round_up(channels, lanes)
+    spread = node(SPREAD, [x, guard_table], FLOAT32, (*tiles, places * row + lanes), **attrs)
+    left = spread.slice(-1, 0, places * row).reshape((dims.product(tiles), places, row))
+    products = contract(left.slice(-1, 0, channels).move_axis(1, 0), filters)
     products = views.store(products.move_axis(0, 1)).reshape((*tiles, places, features))
-    return node(COLLECT, [x, products, weights], FLOAT32, tensor.shape, side=side, before=before)
+    inputs = [x, products, spread.at(-1, places * row), plain]
+    return node(COLLECT, inputs, FLOAT32, tensor.shape, **attrs)

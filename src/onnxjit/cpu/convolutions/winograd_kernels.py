@@ -2,98 +2,141 @@
 
 from __future__ import annotations
 
-import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
-# A block's transformed tiles stay in the second-level cache. But a few must share the weights.
-from collections.abc import Iterator, Sequence
-from functools import reduce
-
-import numpy as np
-
+from onnxjit.codegen.builder import Address, Builder, Module
 from onnxjit.codegen.position import Position, Step, steps
+from onnxjit.codegen.terms import TARGET, Access
 from onnxjit.codegen.values import Pointer, Value
-from onnxjit.cpu.convolutions.winograd import BLOCKWISE, COLLECT, SPREAD, TAPS, transforms
+from onnxjit.cpu.convolutions.winograd import BLOCKWISE, COLLECT, PLAIN, SPREAD
+from onnxjit.cpu.convolutions.winograd_guard import TileGuard
+from onnxjit.cpu.convolutions.winograd_transforms import (
+    TAPS,
+    transform_input_line,
+    transform_output_line,
+    transform_tile,
+)
 from onnxjit.cpu.kernel import KernelWriter, Phase, template
-from onnxjit.cpu.products.micro_kernel import Arithmetic, Level
+from onnxjit.cpu.products.depth import MAX_SEQUENTIAL_TERMS
+from onnxjit.cpu.products.micro_kernel import Level, multiply
 from onnxjit.cpu.products.panels import PanelProduct, cut_rows
 from onnxjit.cpu.products.rules import part
-from onnxjit.ir import dims, views
+from onnxjit.ir import Tensor, dims, views
 from onnxjit.ir.dims import Dim, Symbol
 from onnxjit.passes.layout import fresh_index
-from onnxjit.runtime.dtypes import FLOAT32, INT64, Array
+from onnxjit.runtime.dtypes import FLOAT32, INT64
 
+# A block's transformed tiles stay in the second-level cache. But a few must share the weights.
 _BLOCK_BYTES, _LEAST_BLOCK_TILES, _MOST_BLOCK_TILES = 300 << 10, 26, 54
 
 
-def _combine(factors: Array, values: Sequence[Value]) -> Value:
-    pairs = [
-        (float(factor), value) for factor, value in zip(factors, values, strict=True) if factor
-    ]
-    (factor, total), *others = sorted(pairs, key=lambda pair: pair[0] != 1)
-    total = total if factor == 1 else total * factor
-    for factor, value in others:
-        total = (
-            total + value
-            if factor == 1
-            else total - value
-            if factor == -1
-            else value.fma(factor, total)
-        )
-    return total
+@dataclass(frozen=True)
+class _InputTransform:
+    """Transforms one tile, and returns 1 if it passes the guard."""
+
+    side: int
+    channels: int
+    place_stride: int
+
+    @property
+    def name(self) -> str:
+        return f"winograd_input_{self.side}_{self.channels}_{self.place_stride}"
+
+    def emit(self, module: Module) -> None:
+        parameters = (Address(INT64), Address(FLOAT32), Address(FLOAT32), INT64, INT64)
+        with Builder(module, self.name, parameters, INT64) as code:
+            addresses, guard_table, transformed, rows, columns = code.arguments
+            guard, span = TileGuard(code, self.side), self.side + 2
+            for step in steps(code, self.channels, code.target.lanes(FLOAT32)):
+
+                def load(start: Pointer) -> Value:
+                    return (start + step.start).load(step.lanes, step.mask)
+
+                pixels = [
+                    [load(addresses[i * span + j].as_pointer(FLOAT32)) for j in range(span)]
+                    for i in range(span)
+                ]
+                guard.add(pixels, load(guard_table))
+                for j, column in enumerate(transform_tile(transform_input_line, pixels)):
+                    for i, value in enumerate(column):
+                        place = (i * span + j) * self.place_stride
+                        (transformed + (place + step.start)).store(value)
+            share, weak_share = (guard_table[self.channels + n] for n in range(2))
+            with code.when(guard.passes(share, weak_share, rows, columns)):
+                code.leave(1)
+            self._pass_if_blank(code, addresses)
+
+    def _pass_if_blank(self, code: Builder, addresses: Pointer) -> None:
+        """Zeros stay zeros under any method."""
+        with code.repeat((self.side + 2) ** 2) as pixel:
+            for step in steps(code, self.channels, code.target.lanes(FLOAT32)):
+                start = addresses[pixel].as_pointer(FLOAT32) + step.start
+                with code.when(start.load(step.lanes, step.mask).differs(0).any()):
+                    code.leave(0)
+        code.leave(1)
 
 
-def _transform(matrix: Array, tile: Sequence[Sequence[Value]]) -> list[Value]:
-    """matrix @ tile @ matrix.T, in row-major order."""
-    columns = [[_combine(factors, row) for row in tile] for factors in matrix]
-    return [_combine(factors, column) for factors in matrix for column in columns]
+def _start(writer: KernelWriter, phase: Phase, x: Tensor) -> Pointer:
+    return Position(phase).pointer(writer.read(x, (0,) * x.rank))
 
 
-def _read_pixel(writer: KernelWriter, at: Position, corner: Sequence[Dim], channel: Dim) -> Value:
-    """The element of the padded image at (image, row, column)."""
-    x, (image, *place) = writer.anchor.inputs[0], corner
-    place = [
-        entry - before for entry, before in zip(place, writer.anchor.attrs["before"], strict=True)
-    ]
-    inside = tuple(zip(place, x.shape[1:3], strict=True))
-    return at.value(writer.read(x, (image, *place, channel), inside))
+def _locate_pixels(writer: KernelWriter, phase: Phase, tile: Sequence[Dim]) -> Pointer:
+    """The addresses of a tile's pixels, row by row. Those of the padding point at zeros."""
+    x, attrs, (image, *corner) = writer.anchor.inputs[0], writer.anchor.attrs, tile
+    span = attrs["side"] + 2
+    addresses = phase.stack(INT64, span**2)
+    zeros = phase.blank(FLOAT32, dims.hint(x.shape[-1])).address()
+    with phase.repeat(span) as row:
+        for column in range(span):
+            starts = zip(corner, (row, column), attrs["before"], strict=True)
+            place = [start * attrs["side"] + offset - before for start, offset, before in starts]
+            inside = tuple(zip(place, x.shape[1:3], strict=True))
+            pixel, at = writer.read(x, (image, *place, 0), inside), Position(phase)
+            assert isinstance(pixel, Access)
+            address = at.pointer(replace(pixel, conditions=())).address()
+            addresses[row * span + column] = at.inside(inside).select(address, zeros)
+    return addresses
 
 
 def _spread_tile(
-    writer: KernelWriter, phase: Phase, tile: Sequence[Dim], channel: Symbol
-) -> Iterator[tuple[Position, Step, list[Value]]]:
-    """Loop over the channels in vectors, giving the value for each place."""
-    side, (image, row, column) = writer.anchor.attrs["side"], tile
-    span = range(side + 2)
-    for step in steps(phase, writer.anchor.inputs[0].shape[-1], writer.target.lanes(FLOAT32)):
-        at = Position(phase).along(channel, step)
-        corners = [[(image, row * side + i, column * side + j) for j in span] for i in span]
-        pixels = [[_read_pixel(writer, at, each, channel.dim) for each in line] for line in corners]
-        yield at, step, _transform(transforms(side).inputs, pixels)
+    writer: KernelWriter, phase: Phase, tile: Sequence[Dim], target: Pointer, place_stride: int
+) -> Value:
+    """Write whole vectors of channels for each place. Gives 1 if the tile passes the guard."""
+    (x, guard_table, *_), attrs = writer.anchor.inputs, writer.anchor.attrs
+    routine = _InputTransform(attrs["side"], dims.hint(x.shape[-1]), place_stride)
+    inside = (size - n * attrs["side"] for size, n in zip(attrs["size"], tile[1:], strict=True))
+    pixels, table = _locate_pixels(writer, phase, tile), _start(writer, phase, guard_table)
+    return phase.call(writer.use(routine), INT64, pixels, table, target, *inside)
 
 
 @template(SPREAD)
 def write_spread(writer: KernelWriter) -> None:
-    *tiles, _, channels = writer.anchor.shape
-    channel = Symbol("channel", extent=channels)
-    work = writer.anchor.size * 5 // writer.target.lanes(FLOAT32)
+    *tiles, length = writer.anchor.shape
+    lanes, places = writer.target.lanes(FLOAT32), (writer.anchor.attrs["side"] + 2) ** 2
+    work, last = writer.anchor.size * 5 // lanes, dims.hint(length) - lanes
     with writer.phase() as phase, phase.tasks(dims.product(tiles), work) as task:
-        tile = phase.split(task, tiles)
-        for at, _, values in _spread_tile(writer, phase, tile, channel):
-            for place, value in enumerate(values):
-                at.write(writer.result((*tile, place, channel.dim)), value)
+        row = phase.buffer(TARGET) + task * length
+        passes = _spread_tile(writer, phase, phase.split(task, tiles), row, last // places)
+        (row + last).store(passes.convert(FLOAT32).splat(lanes))
 
 
 @template(COLLECT)
 def write_collect(writer: KernelWriter) -> None:
-    products, lanes = writer.anchor.inputs[1], writer.target.lanes(FLOAT32)
-    *tiles, places, features = products.shape
+    _, products, verdicts, _ = writer.anchor.inputs
+    tiles, lanes = verdicts.shape, writer.target.lanes(FLOAT32)
     work = products.size * 5 // lanes
     with writer.phase() as phase, phase.tasks(dims.product(tiles), work) as task:
-        results, tile = _Results(writer, phase), phase.split(task, tiles)
-        for step in steps(phase, features, lanes):
-            at = Position(phase).along(results.feature, step)
-            index = [(*tile, place, results.feature.dim) for place in range(dims.hint(places))]
-            results.write(tile, step, [at.value(writer.read(products, each)) for each in index])
+        results, tile, at = _Results(writer, phase), phase.split(task, tiles), Position(phase)
+        passes = at.value(writer.read(verdicts, tile)).differs(0)
+        row = at.pointer(writer.read(products, (*tile, 0, 0)))
+        with phase.repeat(results.panels) as panel:
+
+            def load(place: int, step: Step) -> Value:
+                offset = place * products.shape[-1] + panel * results.width + step.start
+                return (row + offset).load(lanes, step.mask)
+
+            results.write(tile, panel, passes, load)
 
 
 @template(BLOCKWISE)
@@ -102,7 +145,7 @@ class _Blockwise:
 
     def __init__(self, writer: KernelWriter) -> None:
         self.writer, anchor = writer, writer.anchor
-        self.packed, self.lanes = anchor.inputs[1], writer.target.lanes(FLOAT32)
+        self.packed, self.lanes = anchor.inputs[2], writer.target.lanes(FLOAT32)
         self.panels, self.places, self.channels, self.width = views.hints(self.packed.shape)
         batch, *pixels, self.features = anchor.shape
         self.grid = (batch, *(dims.ceildiv(size, anchor.attrs["side"]) for size in pixels))
@@ -117,15 +160,16 @@ class _Blockwise:
             self._emit_tasks(self.phase)
 
     def _emit_tasks(self, phase: Phase) -> None:
-        tiles, threads = dims.product(self.grid), self.writer.anchor.attrs["threads"]
+        writer = self.writer
+        tiles, threads = dims.product(self.grid), writer.anchor.attrs["threads"]
         needed = dims.ceildiv(tiles, self.most)
         level = dims.minimum(dims.round_up(needed, threads), tiles * 2 // _LEAST_BLOCK_TILES)
         blocks, height, heights = cut_rows(tiles, dims.maximum(needed, level), 1, self.most)
-        plain, depth = Arithmetic(FLOAT32, FLOAT32, FLOAT32), [Level(self.channels, 1)]
-        product = PanelProduct(self.writer, phase, plain, self.width, depth, heights)
+        depth = [Level(self.channels, 1)]
+        product = PanelProduct(writer, phase, PLAIN, self.width, depth, heights)
         spread = phase.memory(FLOAT32, self.places * self.spread_stride)
         sums = phase.memory(FLOAT32, self.places * self.sums_stride)
-        lefts = phase.memory(INT64, self.most)
+        lefts, verdicts = phase.memory(INT64, self.most), phase.memory(INT64, self.most)
         phase.operations = 2 * tiles * self.places * self.channels * self.features
         work = (
             tiles
@@ -133,80 +177,92 @@ class _Blockwise:
             * (self.channels * self.features // 2 + 5 * (self.row + self.width))
             // self.lanes
         )
-        weights = Position(phase).pointer(self.writer.read(self.packed, (0, 0, 0, 0)))
+        weights, results = _start(writer, phase, self.packed), _Results(writer, phase)
         with phase.tasks(blocks, work) as block:
             first = phase.settle(block * height)
             count = phase.settle(dims.maximum(0, part(tiles, height, first)))
+            passed = phase.variable(0)
             with phase.repeat(count) as number:
                 lefts[number] = (row := spread + number * self.row).address()
-                self._spread(phase.split(first + number, self.grid), row)
+                tile = phase.split(first + number, self.grid)
+                verdicts[number] = passes = _spread_tile(
+                    writer, phase, tile, row, self.spread_stride
+                )
+                passed.set(passed.get() + passes)
             with phase.repeat(self.panels) as panel:
-                with phase.repeat(self.places) as place:
+                with phase.when(passed.get() > 0), phase.repeat(self.places) as place:
                     right = weights + (panel * self.places + place) * self.channels * self.width
                     own, shift = sums + place * self.sums_stride, place * self.spread_stride
                     product.emit(lefts, count, right, own, shift=shift)
                 with phase.repeat(count) as number:
+
+                    def load(place: int, step: Step) -> Value:
+                        offset = place * self.sums_stride + number * self.width + step.start
+                        return (sums + offset).load(self.lanes)
+
                     tile = phase.split(first + number, self.grid)
-                    self._collect(tile, panel * self.width, sums + number * self.width)
-
-    def _spread(self, tile: Sequence[Dim], row: Pointer) -> None:
-        channel = Symbol("channel", extent=self.channels)
-        for _, step, values in _spread_tile(self.writer, self.phase, tile, channel):
-            for place, value in enumerate(values):
-                (row + (place * self.spread_stride + step.start)).store(value.splat(self.lanes))
-
-    def _collect(self, tile: Sequence[Dim], start: Dim, row: Pointer) -> None:
-        results = _Results(self.writer, self.phase)
-        for step in steps(self.phase, part(self.features, self.width, start), self.lanes):
-            offsets = (place * self.sums_stride + step.start for place in range(self.places))
-            products = [(row + offset).load(self.lanes) for offset in offsets]
-            results.write(tile, Step(start + step.start, step.lanes, step.mask), products)
+                    results.write(tile, panel, verdicts[number].differs(0), load)
 
 
 class _Results:
-    """Transforms a tile's products back, and writes them through the epilogue."""
+    """Computes a tile's results for one panel of features, and writes them through the epilogue."""
 
     def __init__(self, writer: KernelWriter, phase: Phase) -> None:
         self.writer, self.phase, anchor = writer, phase, writer.anchor
         self.side, self.lanes = anchor.attrs["side"], writer.target.lanes(FLOAT32)
-        self.feature = Symbol("feature", extent=anchor.shape[-1])
-        self.results = phase.stack(FLOAT32, self.side**2 * self.lanes)
+        self.plain_weights = anchor.inputs[-1]
+        self.panels, _, self.width = views.hints(self.plain_weights.shape)
+        self.results = phase.stack(FLOAT32, self.side**2 * self.width)
 
     def _slot(self, row: Dim, column: Dim) -> Pointer:
-        return self.results + (row * self.side + column) * self.lanes
+        return self.results + (row * self.side + column) * self.width
 
-    def write(self, tile: Sequence[Dim], step: Step, products: Sequence[Value]) -> None:
+    def write(
+        self, tile: Sequence[Dim], panel: Dim, passes: Value, load: Callable[[int, Step], Value]
+    ) -> None:
+        """`load` gives the products of one place, for a vector of the panel's features."""
         phase, side, span = self.phase, self.side, self.side + 2
-        lines = [products[start : start + span] for start in range(0, span**2, span)]
-        values = _transform(transforms(side).outputs, lines)
-        for place, value in zip(itertools.product(range(side), repeat=2), values, strict=True):
-            self._slot(*place).store(value.splat(self.lanes))
-        total = reduce(Value.__add__, values)
-        with phase.when((~(abs(total) < np.inf)).any()):
-            self._convolve_directly(Position(phase).along(self.feature, step), tile)
-        _, height, width, _ = shape = self.writer.anchor.shape
-        pixel = fresh_index(shape[:-1])
-        result = self.writer.result((*pixel, self.feature.dim))
+        _, height, width, features = shape = self.writer.anchor.shape
+        feature, pixel = Symbol("feature", extent=features), fresh_index(shape[:-1])
+        count = part(features, self.width, panel * self.width)
+        with phase.when(passes):
+            for step in steps(phase, count, self.lanes):
+                products = [[load(i * span + j, step) for j in range(span)] for i in range(span)]
+                for j, values in enumerate(transform_tile(transform_output_line, products)):
+                    for i, value in enumerate(values):
+                        (self._slot(i, j) + step.start).store(value)
+        with phase.when(~passes):
+            self._convolve_directly(tile, panel)
+        result = self.writer.result((*pixel, feature.dim))
         top, left = tile[1] * side, tile[2] * side
         with (
             phase.repeat(part(height, side, top)) as row,
             phase.repeat(part(width, side, left)) as column,
         ):
-            there = Position.of(phase, pixel, (tile[0], top + row, left + column))
-            there.along(self.feature, step).write(result, self._slot(row, column).load(self.lanes))
+            at = Position.of(phase, pixel, (tile[0], top + row, left + column))
+            for step in steps(phase, count, self.lanes):
+                value = (self._slot(row, column) + step.start).load(self.lanes)
+                at.along(feature, step, panel * self.width).write(result, value)
 
-    def _convolve_directly(self, at: Position, tile: Sequence[Dim]) -> None:
-        phase, side, (x, _, weights) = self.phase, self.side, self.writer.anchor.inputs
-        with phase.repeat(side) as row, phase.repeat(side) as column:
-            total = phase.variable(phase.constant(0, FLOAT32, self.lanes))
-            with (
-                phase.repeat(TAPS) as down,
-                phase.repeat(TAPS) as across,
-                phase.repeat(x.shape[-1]) as channel,
-            ):
-                inner = at.at({})
-                corner = (tile[0], tile[1] * side + row + down, tile[2] * side + column + across)
-                pixel = _read_pixel(self.writer, inner, corner, channel)
-                weight = self.writer.read(weights, (down, across, channel, self.feature.dim))
-                total.set(pixel.fma(inner.value(weight), total.get()))
-            self._slot(row, column).store(total.get())
+    def _convolve_directly(self, tile: Sequence[Dim], panel: Dim) -> None:
+        """For each tap, a row of results is the product of neighbouring pixels with the panel."""
+        writer, phase, side = self.writer, self.phase, self.side
+        channels, pixels = writer.anchor.inputs[0].shape[-1], _locate_pixels(writer, phase, tile)
+        counts = (TAPS, TAPS, dims.ceildiv(channels, MAX_SEQUENTIAL_TERMS))
+        with phase.repeat(dims.product(counts)) as number, phase.repeat(side) as row:
+            down, across, piece = phase.split(number, counts)
+            first = piece * MAX_SEQUENTIAL_TERMS
+            index = (panel, (down * TAPS + across) * channels + first, 0)
+            weights = Position(phase).pointer(writer.read(self.plain_weights, index))
+            multiply(
+                writer,
+                PLAIN,
+                lefts=pixels + ((row + down) * (side + 2) + across),
+                shift=first,
+                rows=side,
+                levels=[Level(part(channels, MAX_SEQUENTIAL_TERMS, first), 1)],
+                right=(weights, self.width),
+                vectors=self.width // self.lanes,
+                tile=(self._slot(row, 0), self.width),
+                resume=number,
+            )

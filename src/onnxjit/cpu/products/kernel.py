@@ -8,7 +8,7 @@ from onnxjit.codegen.terms import Access
 from onnxjit.codegen.values import Pointer
 from onnxjit.cpu.kernel import KernelWriter, Phase, template
 from onnxjit.cpu.products.depth import depth_levels
-from onnxjit.cpu.products.micro_kernel import Arithmetic, Panel
+from onnxjit.cpu.products.micro_kernel import Arithmetic
 from onnxjit.cpu.products.panels import LINE, PanelProduct, cut_rows
 from onnxjit.cpu.products.rules import PRODUCT, part
 from onnxjit.ir import dims, views
@@ -118,11 +118,8 @@ class _Product:
     def _emit_epilogue(self, at: Position, sums: Pointer, top: Dim, rows: Dim, panel: Dim) -> None:
         phase, start = self.phase, panel * self.width
         count = part(self.columns, self.width, start)
-        whole_panel = Panel(at.pointer(self.right), self.depth, self.width)
         with phase.repeat(rows) as row:
             in_row = self._in_row(at, top + row)
-            left = in_row.pointer(self.left)
-            self.arithmetic.mend(self.writer, left, whole_panel, sums + row * self.width)
             for step in steps(phase, count, self.lanes):
                 total = (sums + (row * self.width + step.start)).load(self.lanes)
                 in_row.along(self.column, step, start).write(self.result, total)

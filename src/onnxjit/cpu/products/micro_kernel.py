@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import reduce
+from itertools import chain
+from operator import or_
 from typing import ClassVar
 
 from onnxjit.codegen import casts
@@ -21,6 +23,14 @@ from onnxjit.runtime.dtypes import INT64, UINT8, DType
 MOST_ROWS = 8
 
 Sums = Sequence[Sequence[Variable]]  # By row, then by vector.
+
+
+@dataclass(frozen=True)
+class Method:
+    """One step of the depth, and for each row whether it takes this method. None means all."""
+
+    step: Callable[[Sequence[Pointer], Pointer, Sums], None]
+    takers: Sequence[Value] | None = None
 
 
 @dataclass(frozen=True)
@@ -56,8 +66,9 @@ class Arithmetic:
             for column, total in zip(columns, totals, strict=True):
                 total.set(self.multiply_add(element, column, total.get()))
 
-    def mend(self, writer: KernelWriter, left: Pointer, panel: Panel, sums: Pointer) -> None:
-        """A shortcut computes a finished row again here, if that row is one it cannot take."""
+    def methods(self, rows: Sequence[Pointer]) -> list[Method]:
+        """The ways to multiply the rows that start at these addresses. One takes each row."""
+        return [Method(self.step)]
 
     def most_rows(self, vectors: int, target: Target) -> int:
         """Beside the sums, registers hold a row of the right side and an element of the left."""
@@ -76,13 +87,6 @@ class Arithmetic:
             return padded * (1 + overhead)
 
         return min((4, 3, 2, 1), key=cost)
-
-
-@dataclass(frozen=True)
-class Panel:
-    start: Pointer
-    depth: Dim
-    width: int
 
 
 @dataclass(frozen=True)
@@ -130,31 +134,24 @@ class MicroKernel:
             ahead, ahead_stride, *levels = rest
             lanes = code.target.lanes(kind.total)
             zero = code.constant(0, kind.total, lanes)
-            sums = [[code.variable(zero) for _ in range(self.vectors)] for _ in range(self.rows)]
-            places = [
-                (total, tile + tile_stride * row + vector * lanes)
-                for row, totals in enumerate(sums)
-                for vector, total in enumerate(totals)
-            ]
             # An empty depth leaves here. A way around the loops would cost registers inside them.
             with code.when(reduce(Value.at_most, levels[::2]) < 1):
                 with code.when(resume.equals(0)), code.loop(0, self.rows) as row:
                     for vector in range(self.vectors):
                         (tile + tile_stride * row + vector * lanes).store(zero)
                 code.leave()
-            with code.when(resume.differs(0)):
-                for total, place in places:
-                    total.set(place.load(lanes))
             lefts = [table[row].as_pointer(kind.left, constant=True) for row in range(self.rows)]
-            self._emit_depth(
-                code, lefts, (right, right_stride), (ahead, ahead_stride), [shift, *levels], sums
-            )
-            for total, place in places:
-                place.store(total.get())
+            for method in kind.methods(lefts):
+                with code.when(reduce(or_, method.takers)) if method.takers else nullcontext():
+                    sums = [[code.variable(zero) for _ in range(self.vectors)] for _ in lefts]
+                    panel, prefetched = (right, right_stride), (ahead, ahead_stride)
+                    self._emit_depth(code, method, lefts, panel, prefetched, [shift, *levels], sums)
+                    _store_sums(code, sums, method.takers, (tile, tile_stride), resume)
 
     def _emit_depth(
         self,
         code: Builder,
+        method: Method,
         lefts: Sequence[Pointer],
         right: tuple[Pointer, Value],
         prefetched: tuple[Pointer, Value],
@@ -174,7 +171,28 @@ class MicroKernel:
             for line in range(self.fetches):
                 (ahead + depth * self.fetches * ahead_stride + ahead_stride * line).prefetch()
             row = depth * kind.span
-            kind.step([left + offset for left in lefts], right[0] + row * right[1], sums)
+            method.step([left + offset for left in lefts], right[0] + row * right[1], sums)
+
+
+def _store_sums(
+    code: Builder,
+    sums: Sums,
+    takers: Sequence[Value] | None,
+    tile: tuple[Pointer, Value],
+    resume: Value,
+) -> None:
+    """Earlier sums are added last, so that the rounding of a long depth grows only by pieces."""
+    places = [
+        [(total, tile[0] + tile[1] * row + v * total.lanes) for v, total in enumerate(totals)]
+        for row, totals in enumerate(sums)
+    ]
+    with code.when(resume.differs(0)):
+        for total, place in chain(*places):
+            total.set(total.get() + place.load(total.lanes))
+    for row, own in enumerate(places):
+        with code.when(takers[row]) if takers else nullcontext():
+            for total, place in own:
+                place.store(total.get())
 
 
 def multiply(

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from weakref import WeakKeyDictionary
-
 import numpy as np
 
 from onnxjit.cpu.kernel import Machine
+from onnxjit.cpu.products.weight_facts import remembered
 from onnxjit.ir import Tensor, dims, leaves
 from onnxjit.ir.dims import Dim
 from onnxjit.ir.evaluator import evaluate
@@ -18,7 +17,6 @@ _LEAST_WEIGHTS = 1 << 16
 # A product that always has more rows than this does not wait for memory.
 _MOST_ROWS = 12
 _SAMPLE = 256
-_types: WeakKeyDictionary[Tensor, DType] = WeakKeyDictionary()
 
 
 def narrowed(weights: Tensor, rows: Dim, machine: Machine) -> Tensor:
@@ -32,15 +30,21 @@ def narrowed(weights: Tensor, rows: Dim, machine: Machine) -> Tensor:
         return weights
     if dims.evaluate(rows, lambda _: 1) > _MOST_ROWS:
         return weights
-    if weights not in _types:
-        # A look at the stored values spares most models the evaluation.
-        constants = [x for x in topological([weights]) if x.op is leaves.CONSTANT]
-        stored = max((x.attrs["data"].array for x in constants), key=np.size, default=None)
-        is_likely = stored is not None and stored.dtype.itemsize <= 4
-        if is_likely and stored is not None and stored.dtype == np.float32:
-            is_likely = _exact_type(stored.flat[:: max(1, stored.size // _SAMPLE)]) is not FLOAT32
-        _types[weights] = _exact_type(evaluate([weights])[0]) if is_likely else FLOAT32
-    return weights.cast(_types[weights])
+    return weights.cast(_narrowest_type(weights))
+
+
+@remembered
+def _narrowest_type(weights: Tensor) -> DType:
+    return _exact_type(evaluate([weights])[0]) if _may_be_narrow(weights) else FLOAT32
+
+
+def _may_be_narrow(weights: Tensor) -> bool:
+    """A look at a sample of the stored values spares most models the evaluation."""
+    constants = [x for x in topological([weights]) if x.op is leaves.CONSTANT]
+    stored = max((x.attrs["data"].array for x in constants), key=np.size, default=None)
+    if stored is None or stored.dtype != np.float32:
+        return stored is not None and stored.dtype.itemsize <= 4
+    return _exact_type(stored.flat[:: max(1, stored.size // _SAMPLE)]) is not FLOAT32
 
 
 @np.errstate(all="ignore")

@@ -47,7 +47,7 @@ class PanelProduct:
         self.step_bytes = width * arithmetic.right.itemsize * arithmetic.span
         widened_bytes = arithmetic.total.itemsize if arithmetic.right.is_narrow else 0
         rows = _PIECE_BYTES // (width * (arithmetic.right.itemsize + widened_bytes))
-        self.pieces, self.most_tiles = Pieces(levels, arithmetic.span, rows), max(block_heights)
+        self.pieces, self.most_tiles = Pieces(levels, arithmetic, rows), max(block_heights)
         cuts = [Tiles(count, self.tile_rows) for count in block_heights]
         self.choices = {(n, dims.hint(self._fetches(cut))) for cut in cuts for n in cut.heights}
         # Several tiles share one widening of 16-bit weights.
