@@ -353,4 +353,6 @@ def test_a_profile_names_the_provider(gpu, tmp_path):
     session = gpu_session(LAYER, options)
     check_layer(session)
     events = json.loads(Path(session.end_profiling()).read_text())
-    assert [each["args"]["provider"] for each in events if each["cat"] == "Node"] == [CUDA]
+    [region] = [each["args"] for each in events if each["cat"] == "Node"]
+    assert region["provider"] == CUDA
+    assert region["nodes"] == [f'node "{x.output[0]}" ({x.op_type})' for x in LAYER.graph.node]

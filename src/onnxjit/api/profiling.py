@@ -39,7 +39,7 @@ class Event:
     step: int = 0  # Tells apart the kernels of one plan.
     launches: int = 1
     operations: int = 0  # Multiplications and additions of matrix products and convolutions.
-    title: str = ""  # The one of `origins` that leads the kernel.
+    title: str = ""  # The one of `origins` that leads the kernel, or a device's provider.
 
 
 class Profiler:
@@ -58,8 +58,8 @@ class Profiler:
             self.events.append(event)
 
     @contextmanager
-    def span(self, kind: str, title: str = "") -> Iterator[None]:
-        start, origins = self.now(), (title,) if title else ()
+    def span(self, kind: str, title: str = "", origins: tuple[str, ...] = ()) -> Iterator[None]:
+        start = self.now()
         yield
         duration, thread = self.now() - start, threading.get_native_id()
         self.record(Event(kind, origins, start, duration, thread, title=title))
@@ -109,8 +109,14 @@ class ProfilingWorkspace(Workspace):
                 start += duration
         return results
 
-    def call_host(self, origin: str, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
-        with self.profiler.span("host", origin):
+    def call_host(
+        self,
+        origin: str,
+        function: Callable[..., Any],
+        inputs: Sequence[Any],
+        nodes: tuple[str, ...] = (),
+    ) -> Any:
+        with self.profiler.span("host", origin, nodes or (origin,)):
             return function(*inputs)
 
 
@@ -138,7 +144,7 @@ def _describe(event: Event) -> dict[str, Any]:
     nodes = [split_origin(origin) for origin in event.origins] or [(event.kind, event.kind)]
     details = {
         "op_name": "+".join(dict.fromkeys(operator for _, operator in nodes)),
-        "provider": CUDA if event.origins == (CUDA,) else CPU,
+        "provider": CUDA if event.title == CUDA else CPU,
         "kernel": event.kind,
         "nodes": list(event.origins),
         "launches": event.launches,

@@ -21,6 +21,7 @@ _MOST_SHAPES = 256
 def link_device(stage: DeviceRegion, exported: Container[int | None]) -> Run:
     """Results in the `exported` slots go to the caller, on the host unless they are bound."""
     region, outputs = stage.region, stage.outputs
+    nodes = tuple(dict.fromkeys(node.origin for node in region.nodes))
     # Guards on elements are tested on the host.
     is_read = [each.exact is not None or each.elements is not None for each in region.inputs]
     inputs = list(zip(stage.inputs, is_read, strict=True))
@@ -51,7 +52,7 @@ def link_device(stage: DeviceRegion, exported: Container[int | None]) -> Run:
             asked: Mapping[Any, Destination] = values.destinations
             destinations = [asked.get(*pair) for pair in zip(outputs, usual, strict=True)]
         arguments = (arrays, sizes, destinations, workspace.check_running)
-        results = workspace.call_host(stage.origin, stage.function, arguments)
+        results = workspace.call_host(stage.origin, stage.function, arguments, nodes)
         values.update(zip(outputs, results, strict=True))
         for slot in stage.dead:
             del values[slot]

@@ -48,8 +48,14 @@ class Workspace:
             raise self._blame_heaviest(linked.plan, translated(error)) from None
         return result
 
-    def call_host(self, origin: str, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
-        """Run a step in Python. It passes through here so that a profile can time it."""
+    def call_host(
+        self,
+        origin: str,
+        function: Callable[..., Any],
+        inputs: Sequence[Any],
+        nodes: tuple[str, ...] = (),
+    ) -> Any:
+        """Run a step in Python, or a device's `nodes`. A profile times what passes through here."""
         return function(*inputs)
 
     def cancel(self) -> None:
