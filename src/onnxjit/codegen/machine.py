@@ -30,6 +30,7 @@ class _Passes(llvm.ModulePassManager):  # type: ignore[misc]
 class ObjectCode:
     code: bytes
     names: tuple[str, ...]
+    sources: tuple[str, ...]  # Where a dump has each of `names`, as FILE:FUNCTION.
 
 
 _cache: OrderedDict[tuple[Target, str], ObjectCode] = OrderedDict()
@@ -61,7 +62,7 @@ def assemble(module: Module, label: str, dump: Dump, renamed: Sequence[str] = ()
             stem = f"{label}-{digest[:8]}"
             code = _compile(text, module.target, dict(zip(renamed, names, strict=True)), dump, stem)
             _cached_bytes += len(code) * (key not in _cache)
-            _cache[key] = ObjectCode(code, names)
+            _cache[key] = ObjectCode(code, names, tuple(f"{stem}.ll:{name}" for name in renamed))
         _cache.move_to_end(key)
         while _cached_bytes > _CACHED_BYTES and len(_cache) > 1:
             _cached_bytes -= len(_cache.popitem(last=False)[1].code)

@@ -14,6 +14,7 @@ from onnxjit.cpu.calls.launcher import launcher_code
 from onnxjit.cpu.constants import Constants
 from onnxjit.cpu.frame import LONGEST_ROW, SIZES, Frame
 from onnxjit.cpu.kernel import TEMPLATES, KernelWriter, Routine
+from onnxjit.cpu.plan_text import plan_lines
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim, Symbol
 from onnxjit.ir.region import Region
@@ -46,6 +47,7 @@ class Planner:
         self._cells: dict[Buffer, int] = {}
         self._functions: dict[Hashable, list[_Function]] = {}
         self._objects: dict[bytes, None] = {}
+        self._sources: dict[str, str] = {}
         self._thread_bytes: list[Dim] = []
         self._independent_trips: list[Dim] = []
 
@@ -69,6 +71,8 @@ class Planner:
         sizes = assemble(frame.sizes_module(region.guards, self.target), "plan", self.dump, [SIZES])
         plan.objects, [plan.sizes_function] = [*self._objects, sizes.code], sizes.names
         plan.frame = frame.cells
+        self._sources.update(zip(sizes.names, sizes.sources, strict=True))
+        self.dump.write_plan(region, lambda: plan_lines(plan, self._sources))
         return plan
 
     def _rows_to_split(self, region: Region, schedule: Schedule) -> Symbol | None:
@@ -185,6 +189,7 @@ class Planner:
             writer.module, kernel.kind, self.dump, [p.function.name for p in writer.phases]
         )
         self._objects[code.code] = None
+        self._sources.update(zip(code.names, code.sources, strict=True))
         for routine in writer.routines:
             self._objects[_routine_code(routine, self.target)] = None
         functions = []

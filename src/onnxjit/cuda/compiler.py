@@ -16,6 +16,7 @@ from onnxjit.cuda.lane import Lane
 from onnxjit.cuda.memory import Block
 from onnxjit.cuda.phase import Parameter, Phase, Reporting
 from onnxjit.cuda.plan import STATUS, ZERO, Launch, Library, Operand, Plan, Port, Repeat, Step
+from onnxjit.cuda.plan_text import plan_lines
 from onnxjit.ir import Tensor, dims, linear
 from onnxjit.ir.dims import Dim, Symbol
 from onnxjit.ir.evaluator import evaluate
@@ -82,10 +83,10 @@ class Compiler:
         with lane.device:
             planner = _Planner(lane, dump)
             plan = planner.build(region, schedule)
-            for kernel in kernels(schedule.items):
-                for x, buffer in kernel.buffers.items():
-                    if x.foldable:
-                        plan.constants[planner.cell(buffer)] = self._constant(x)
+            read = (pair for kernel in kernels(schedule.items) for pair in kernel.buffers.items())
+            constants = {planner.cell(buffer): x for x, buffer in read if x.foldable}
+            plan.constants = {cell: self._constant(x) for cell, x in constants.items()}
+        dump.write_plan(region, lambda: plan_lines(plan, planner.sources(), constants))
         return plan
 
     def _constant(self, tensor: Tensor) -> Block:
@@ -119,6 +120,11 @@ class _Planner:
             plan.scratch[cell] = {buffer.bytes for buffer in buffers}
         plan.steps = self._steps(schedule.items)
         return plan
+
+    def sources(self) -> dict[modules.Function, str]:
+        steps = (step for each in self._written.values() for step in each)
+        phases = (step for step in steps if not isinstance(step, LibraryCall))
+        return {function: modules.source(phase) for function, phase in phases}
 
     def cell(self, owner: Buffer | Symbol) -> int:
         if owner not in self._cells:

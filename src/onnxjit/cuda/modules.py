@@ -29,11 +29,21 @@ def ptx(text: str) -> str:
     return assembly(text, NVPTX)
 
 
+def _stem(name: str, text: str) -> str:
+    return f"{name}-{xxhash.xxh32_hexdigest(text.encode())}"
+
+
+def source(phase: Phase) -> str:
+    """Where a dump has this phase, as FILE:FUNCTION."""
+    name = phase.function.name
+    return f"{_stem(name, str(phase.module.llvm))}.ll:{name}"
+
+
 def load(phase: Phase, device: Device, dump: Dump) -> Function:
     """Equal phases share one function, in all sessions. Call it with the device current."""
     text, name = str(phase.module.llvm), phase.function.name
     code = ptx(text)
-    stem = f"{name}-{xxhash.xxh32_hexdigest(text.encode())}"
+    stem = _stem(name, text)
     dump.write(f"{stem}.ll", lambda: text)
     dump.write(f"{stem}.ptx", lambda: code)
     function = _loaded.get((device, code))

@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from onnxjit.ir.origins import Origins
+from onnxjit.ir.region import Region
 from onnxjit.ir.tensor import Tensor
 
 _compilations = itertools.count()
@@ -28,6 +29,11 @@ class Dump:
         if self.folder:
             self.folder.mkdir(parents=True, exist_ok=True)
             (self.folder / name).write_text(text(), encoding="utf-8")
+
+    def write_plan(self, region: Region, lines: Callable[[], Iterable[str]]) -> None:
+        """The guards are complete only now, since templates add to them."""
+        guards = (f"guard {left} {relation} 0" for left, relation in region.guards)
+        self.write("5-plan.txt", lambda: "".join(f"{line}\n" for line in (*guards, *lines())))
 
     def note_rewrite(self, rule: str, tensor: Tensor, refusal: str | None = None) -> None:
         self.fired[rule] += refusal is None
