@@ -14,9 +14,12 @@ import onnxjit
 from tests.support import parse
 
 RUN = ["run", "m.onnx", "-i"]
+PROFILE = ["profile", "m.onnx", "-i", "x.npy", "--runs", "1", "--threads", "1"]
 WRITERS = [
     *([*RUN, "x.npy", "-o", f"out.{suffix}"] for suffix in ("npy", "npz", "json", "pb")),
     *([*RUN, "t.csv", "-o", f"out.{suffix}"] for suffix in ("csv", "jsonl", "parquet")),
+    [*PROFILE, "--html", "out.html"],
+    [*PROFILE, "--trace", "out.trace"],
     ["example", "--save", "out.onnx"],
 ]
 
@@ -44,6 +47,8 @@ def contents():
         ([*RUN, "x=x.npy", "-o", "out.npy"], "x.npy"),
         ([*RUN, "x.npy", "-o", "out.pb"], "m.onnx"),
         ([*RUN, "x.npy", "-o", "out.pb"], "w.pb"),
+        ([*PROFILE, "--html", "out.html"], "m.onnx"),
+        ([*PROFILE, "--trace", "out.json"], "x.npy"),
     ],
 )
 def test_a_link_to_a_source_is_not_written(command, link, words, source):
@@ -76,6 +81,11 @@ def test_a_replaced_file_keeps_its_mode_and_its_link(command, words):
     assert (stat.S_IMODE(old.stat().st_mode), os.readlink(words[-1])) == (0o600, "old")
     assert old.stat().st_size > 0
     assert old.stat().st_mtime > 0
+
+
+def test_two_results_cannot_share_a_file(command):
+    assert "named for two results" in command(*PROFILE, "--html", "a", "--trace", "./a").err
+    assert not os.path.exists("a")
 
 
 def test_a_saved_model_keeps_its_mode():

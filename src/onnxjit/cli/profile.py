@@ -36,6 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     threads = arguments.threads or machine.available_cores()
     session = models.load(arguments, enable_profiling=True)
+    models.check_destinations(arguments, session, arguments.html, arguments.trace)
     feed = inputs.read_feed(arguments, session)
     models.run_by_name(session, feed)  # This run may compile.
     skipped = len(session.get_profile())
