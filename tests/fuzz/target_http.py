@@ -12,7 +12,7 @@ from onnxjit.serve.http import HttpConnection
 from onnxjit.serve.routes import Router
 from tests.fuzz.mutations import mutate
 from tests.fuzz.serving import serving, tiny_case
-from tests.serve.harness import as_bytes, http_request
+from tests.serve.harness import HOST, as_bytes, http_request
 
 QUICK_CASES = 300
 RUN, INFER = "/api/sessions/tiny/1", "/v2/models/tiny/infer"
@@ -20,6 +20,7 @@ JSON_WORDS = b'[ ] { } " , : null true -1 0 1e999 99999999999 \\ud800 \\u0000 []
 HTTP_WORDS = [
     *(b"\r\n", b"\n", b" ", b"\0", b"\xff", b"/", b"?", b"-1", b"9" * 30, b"*", b"//"),
     b"\r\nConnection: upgrade\r\nUpgrade: h2c",
+    *(b"%", b"%2F", b"%ff", b"http://", b"\r\nHost: [::1]:80", b"\r\nOrigin: null"),
     b"\r\nConnection: close",
     b"\r\nExpect: 100-continue",
     b"\r\nTransfer-Encoding: chunked",
@@ -48,7 +49,8 @@ def make_request(random):
     if random.random() < 0.1:
         body, lines = gzip.compress(body, mtime=0), [*lines, "Content-Encoding: gzip"]
     if body and random.random() < 0.2:
-        head = "\r\n".join([f"POST {path} HTTP/1.1", "Transfer-Encoding: chunked", *lines])
+        lines = [f"Host: {HOST}", "Transfer-Encoding: chunked", *lines]
+        head = "\r\n".join([f"POST {path} HTTP/1.1", *lines])
         return b"%b\r\n\r\n%x\r\n%b\r\n0\r\n\r\n" % (head.encode(), len(body), body)
     return http_request("POST", path, body, *lines)
 

@@ -134,7 +134,7 @@ class Server:
 
 def http_request(method, path, body=None, *lines):
     body = as_bytes(body) or b""
-    head = [f"{method} {path} HTTP/1.1", "Host: test", f"Content-Length: {len(body)}", *lines]
+    head = [f"{method} {path} HTTP/1.1", f"Host: {HOST}", f"Content-Length: {len(body)}", *lines]
     return "\r\n".join([*head, "", ""]).encode() + body
 
 

@@ -8,7 +8,7 @@ import tritonclient.http
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from tests.serve.harness import as_bytes
+from tests.serve.harness import Server, as_bytes
 from tests.serve.models import INTEGERS, save, scaling
 
 
@@ -203,3 +203,29 @@ def test_malformed_tensors(server, tensor, binary, message):
     reply = server.request("POST", "/v2/models/norank/infer", header + binary, headers)
     assert (reply.status, list(reply.json)) == (400, ["error"])
     assert message in reply.json["error"]
+
+
+def test_a_file_of_the_command_line_can_be_loaded_again(tmp_path):
+    save(scaling(2), tmp_path / "my.net.onnx")
+    entry = "--prepare-model=other:7(path=my.net.onnx, session_options.logid=kept)"
+    with Server(tmp_path, "my.net.onnx", entry) as server:
+
+        def change(model, action):
+            assert server.request("POST", f"/v2/repository/models/{model}/{action}").status == 200
+
+        change("my_net", "unload")
+        change("other", "unload")
+        index = server.request("POST", "/v2/repository/index").json
+        assert [(each["name"], each["state"]) for each in index] == [
+            ("my_net", "UNAVAILABLE"),
+            ("other", "UNAVAILABLE"),
+        ]
+        save(scaling(3), tmp_path / "my.net.onnx")
+        change("my_net", "load")
+        assert server.run("my_net/1", {"x": [1]}).json == {"y": [[3]]}
+        assert server.request("DELETE", "/api/sessions/my_net/1").status == 200
+        assert server.create("my_net/1").status == 200
+        assert server.run("my_net/1", {"x": [2]}).json == {"y": [[6]]}
+        change("other", "load")
+        option = server.request("GET", "/api/sessions/other/7").json["option"]
+        assert option["session_options"] == {"logid": "kept"}

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from onnxjit.serve.config import Config, read_config
 from onnxjit.serve.errors import ConfigError, Conflict, TooLarge
 from onnxjit.serve.logs import Logs
-from onnxjit.serve.messages import Reply, Request
+from onnxjit.serve.messages import Reply, Request, add_header
 from onnxjit.serve.options import Options
 from onnxjit.serve.prepare import Entry
 from onnxjit.serve.promises import as_future
@@ -22,6 +22,8 @@ from onnxjit.serve.service import Service
 
 # The server's flags that mean something behind Ray's proxy, which owns the connections.
 _FLAGS = (
+    "allowed_hosts",
+    "allowed_origins",
     "api_key",
     "log_level",
     "max_batch",
@@ -45,7 +47,7 @@ def application(arguments: Mapping[str, Any]) -> serve.Application:
     if unknown := sorted(arguments.keys() - {*_FLAGS, *_SHAPE}):
         raise ValueError(f"unknown arguments {unknown}; there are {[*_SHAPE, *_FLAGS]}")
     replicas, threads = (_count(name, arguments.get(name, n)) for name, n in _SHAPE.items())
-    flags = {name: str(arguments[name]) for name in _FLAGS if name in arguments}
+    flags = {name: _as_flag(arguments[name]) for name in _FLAGS if name in arguments}
     # Replicas need not share our working directory.
     flags["model_dir"] = os.path.abspath(flags.get("model_dir", Config.model_dir))
     deployment = serve.deployment(
@@ -59,6 +61,10 @@ def application(arguments: Mapping[str, Any]) -> serve.Application:
     return deployment(_Replica).bind(flags, threads)
 
 
+def _as_flag(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
 def _count(name: str, value: Any) -> int:
     if not (str(value).isdecimal() and int(value) > 0):
         raise ValueError(f"{name} must be a positive integer, not {value!r}")
@@ -69,8 +75,9 @@ class _Replica:
     # Ray awaits this, on the event loop that later carries the requests.
     async def __init__(self, flags: Mapping[str, str], threads: int) -> None:  # type: ignore[misc]
         words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
-        # A configuration must name a port, though nothing listens on it here.
-        config = read_config("onnxjit", [*words, "--http-port=0"], os.environ, takes_files=False)
+        # Nothing listens here, and Ray's proxy may do so on any interface.
+        words += ["--http-port=0", "--host=0.0.0.0"]
+        config = read_config("onnxjit", words, os.environ, takes_files=False)
         service = Service(config, Logs(config))
         self._router, self._limit = Router(service), config.request_payload_limit
         stored = [Entry(name, version, {}) for name, version in sorted(service.store.stored())]
@@ -83,8 +90,12 @@ class _Replica:
 
     async def __call__(self, incoming: HttpRequest) -> Response:
         scope = incoming.scope
-        path = scope["path"].removeprefix(scope["root_path"]) or "/"
-        request = Request(incoming.method, path, dict(scope["headers"]), b"", b"")
+        # The path as it was sent, less the application's prefix. The router decodes it.
+        segments = scope["raw_path"].decode("latin-1").split("/")[1:]
+        path = "/" + "/".join(segments[scope["root_path"].count("/") :])
+        request = Request(incoming.method, path, {}, b"", b"")
+        for name, value in scope["headers"]:
+            add_header(request.headers, name, value)
         try:
             _refuse_changes(request)
             request.body = await self._read_body(incoming)
@@ -103,7 +114,7 @@ class _Replica:
 
 def _refuse_changes(request: Request) -> None:
     """A request reaches one replica, so a change would make it differ from the others."""
-    match request.method, request.path.split("/")[1:]:
+    match request.method, request.segments:
         case ("POST", ["api", "sessions"] | ["v2", "repository", "models", *_]) | (
             "DELETE",
             ["api", "sessions", *_],

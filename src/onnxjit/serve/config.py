@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from onnxjit.serve.errors import ConfigError
 from onnxjit.serve.prepare import Entry, entry_for_file, parse_entries
+from onnxjit.serve.sites import read_hosts, read_origins
 
 _PREFIX = "ONNX_SERVER_"
 _LISTENERS = ("tcp_port", "http_port", "https_port", "grpc_port")
@@ -54,6 +55,12 @@ class Config:
     https_cert: str = _flag("", str, "PEM certificate chain")
     https_key: str = _flag("", str, "PEM private key")
     api_key: str = _flag("", str, "key that clients of every listener must present")
+    allowed_hosts: tuple[str, ...] = _flag(
+        (), read_hosts, "further names by which clients or a proxy call the server; * is any"
+    )
+    allowed_origins: tuple[str, ...] = _flag(
+        (), read_origins, "other sites whose pages may send requests, as https://app.example.com"
+    )
     swagger_url_path: str = _flag("", str, "path of the API docs page, such as /docs")
 
     model_dir: str = _flag("models", str, "folder of MODEL/VERSION/model.onnx files")

@@ -46,6 +46,10 @@ class Unauthorized(RequestError):
     status, error_type, grpc_code = 401, "unauthorized_error", "UNAUTHENTICATED"
 
 
+class Forbidden(RequestError):
+    status, error_type, grpc_code = 403, "forbidden_error", "PERMISSION_DENIED"
+
+
 class NotFound(RequestError):
     status, error_type, grpc_code = 404, "not_found_error", "NOT_FOUND"
 
@@ -64,6 +68,10 @@ class TooLarge(BadRequest):
 
 class HeadersTooLarge(TooLarge):
     status = 431
+
+
+class UnknownCoding(BadRequest):
+    status = 501
 
 
 class Overloaded(RequestError):

@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import math
 import time
-from functools import cache
+from email.utils import formatdate
+from functools import lru_cache
 from http import HTTPStatus
 
 import httptools
 
 from onnxjit.serve.connections import Connection, Connections
 from onnxjit.serve.encoding import dump_error
-from onnxjit.serve.errors import BadRequest, HeadersTooLarge, RequestError, TooLarge, for_client
-from onnxjit.serve.messages import JSON, Reply, Request
+from onnxjit.serve.errors import (
+    BadRequest,
+    HeadersTooLarge,
+    RequestError,
+    TooLarge,
+    UnknownCoding,
+    brief,
+    for_client,
+)
+from onnxjit.serve.messages import JSON, Reply, Request, add_header, split_target
 from onnxjit.serve.routes import HEALTH_PATHS, Router, error_reply
+from onnxjit.serve.sites import host_name
 
 MOST_HEADER_BYTES = 16 << 10
 
@@ -28,6 +38,7 @@ class HttpConnection(Connection[Request]):
     def _start_request(self) -> None:
         self._target = b""
         self._headers: dict[bytes, bytes] = {}
+        self._has_all_headers = False
         self._chunks: list[bytes] = []
         self._header_size = self._body_size = self._unparsed_size = 0
 
@@ -72,17 +83,38 @@ class HttpConnection(Connection[Request]):
         self._target += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._headers[name.lower()] = value
         self._header_size += len(name) + len(value) + 4
+        # Those after the body are trailers, which a proxy passes on unchecked.
+        if not self._has_all_headers:
+            add_header(self._headers, name, value)
+        elif self._header_size > MOST_HEADER_BYTES:
+            raise _headers_too_large()
 
     def on_headers_complete(self) -> None:
-        self._unparsed_size = 0
+        self._unparsed_size, self._has_all_headers = 0, True
         if self._header_size + len(self._target) > MOST_HEADER_BYTES:
             raise _headers_too_large()
+        self._check_host()
+        if (coding := self._headers.get(b"transfer-encoding")) is not None:
+            self._check_coding(coding.decode("latin-1").lower())
         if int(self._headers.get(b"content-length", 0)) > self.config.request_payload_limit:
             raise self._body_too_large()
         if b"expect" in self._headers:
             self._invite_body()
+
+    def _check_host(self) -> None:
+        if b"host" in self._headers:
+            host_name(self._headers[b"host"])
+        elif self._parser.get_http_version() != "1.0":
+            raise BadRequest("Bad HTTP: the Host header is missing")
+        # A host in the target overrides the header.
+        if self._target[:1] != b"/" and (host := split_target(self._target.decode("latin-1"))[0]):
+            self._headers[b"host"] = host.encode("latin-1")
+
+    def _check_coding(self, coding: str) -> None:
+        # The parser refuses a list that ends otherwise, since the body would have no end.
+        if coding != "chunked" and coding.rpartition(",")[2].strip() == "chunked":
+            raise UnknownCoding(f"Transfer-Encoding is {brief(coding)}; only chunked is supported")
 
     def _invite_body(self) -> None:
         is_waiting = self._headers[b"expect"].lower() == b"100-continue"
@@ -101,7 +133,10 @@ class HttpConnection(Connection[Request]):
         parser = self._parser
         if parser.should_upgrade() or self.is_ending:
             return
-        if not parser.should_keep_alive() or self.is_spare or self.connections.is_closing:
+        # HTTP/1.0 has no chunks, so a proxy may have seen this request end elsewhere.
+        is_doubtful = b"transfer-encoding" in self._headers and parser.get_http_version() == "1.0"
+        is_last = is_doubtful or not parser.should_keep_alive()
+        if is_last or self.is_spare or self.connections.is_closing:
             self.expect_no_more()
             connection = b"Connection: close\r\n"
         elif b"connection" in self._headers:
@@ -109,7 +144,8 @@ class HttpConnection(Connection[Request]):
         else:
             connection = b""
         method, target = parser.get_method().decode(), self._target.decode("latin-1")
-        request = Request(method, target, self._headers, b"".join(self._chunks), connection)
+        body, is_tls = b"".join(self._chunks), self._scheme == "https"
+        request = Request(method, target, self._headers, body, connection, is_tls)
         self._start_request()
         self.enqueue(request)
 
@@ -120,7 +156,7 @@ class HttpConnection(Connection[Request]):
     async def answer(self, request: Request) -> None:
         started = time.perf_counter()
         try:
-            if self.is_spare and request.path not in HEALTH_PATHS:
+            if self.is_spare and request.segments not in HEALTH_PATHS:
                 raise self.overloaded()
             reply = await self._router.answer(request)
         except Exception as error:
@@ -140,7 +176,7 @@ class HttpConnection(Connection[Request]):
 
     def _write_reply(self, reply: Reply, connection: bytes, *, with_body: bool) -> None:
         body = reply.body
-        start = _start_of_reply(reply.status, reply.content_type)
+        start = _start_of_reply(reply.status, reply.content_type, int(time.time()))
         tail = body if with_body else b""
         self.write(b"%b%d\r\n%b%b\r\n%b" % (start, len(body), reply.headers, connection, tail))
         self.service.metrics.replies[self._scheme, reply.status] += 1
@@ -151,9 +187,10 @@ class HttpConnection(Connection[Request]):
         del self._parser  # It refers back to us, and a cycle would wait for the collector.
 
 
-@cache
-def _start_of_reply(status: int, content_type: str) -> bytes:
+@lru_cache(64)
+def _start_of_reply(status: int, content_type: str, second: int) -> bytes:
     lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}", f"Content-Type: {content_type}"]
+    lines.append(f"Date: {formatdate(second, usegmt=True)}")
     if status == HTTPStatus.UNAUTHORIZED:
         lines.append("WWW-Authenticate: Bearer")
     if status == HTTPStatus.SERVICE_UNAVAILABLE:

@@ -16,7 +16,6 @@ from onnxjit.runtime.dtypes import BOOL, STRING, Array, DType
 from onnxjit.serve.decoding import decode_elements
 from onnxjit.serve.errors import BadRequest, NotFound, brief
 from onnxjit.serve.model import Model, sizes_of, type_string
-from onnxjit.serve.options import Options
 from onnxjit.serve.scheduler import Feed
 from onnxjit.serve.service import Service
 
@@ -104,11 +103,11 @@ async def index(service: Service, *, only_ready: bool) -> list[dict[str, str]]:
 
 
 async def load(service: Service, name: str) -> None:
-    """Load the latest version in the folder, and replace those loaded with their files."""
+    """Load the latest version that has a file, and replace those loaded with their files."""
     store = service.store
     stored = await service.converter.run(store.stored_versions, name)
     loaded = [store.models[name, version] for version in store.versions(name)]
-    wanted = {version: Options(None) for version in stored[-1:]}
+    wanted = {version: store.options(name, version) for version in stored[-1:]}
     for model in loaded:
         if not model.is_upload and (model.version in stored or model.options.path):
             wanted[model.version] = model.options

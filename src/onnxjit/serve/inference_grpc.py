@@ -68,8 +68,10 @@ def _handler(service: Service, name: str, method: Method) -> Any:
     async def handle(_: Any, context: Any) -> bytes:
         started, status = time.perf_counter(), 200
         try:
+            given = dict(context.invocation_metadata())
+            if "origin" in given:  # A browser cannot speak to this port, but a proxy may for it.
+                service.sites.check_origin(given["origin"])
             if service.config.api_key and name not in _HEALTH_METHODS:
-                given = dict(context.invocation_metadata())
                 service.check_key_headers(
                     given.get("authorization", "").encode(), given.get("x-api-key", "").encode()
                 )

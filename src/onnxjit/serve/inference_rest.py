@@ -66,7 +66,7 @@ async def _answer_model(
 
 
 def _no_route(request: Request) -> NotFound:
-    return NotFound(f"There is no {request.method} {brief(request.path)}")
+    return NotFound(f"There is no {request.method} {brief(request.target)}")
 
 
 class _Call:

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import MutableMapping
 from dataclasses import dataclass
+from functools import lru_cache
+from urllib.parse import unquote
 
 from onnxjit.serve.errors import BadRequest, TooLarge, brief
 
 JSON, TEXT = "application/json", "text/plain"
+Segments = tuple[str, ...]
 
 
 @dataclass(slots=True)
@@ -17,10 +21,11 @@ class Request:
     headers: dict[bytes, bytes]  # Names are in lower case.
     body: bytes
     connection: bytes  # The reply's `Connection` header line, if it needs one.
+    is_tls: bool = False
 
     @property
-    def path(self) -> str:
-        return path_of(self.target)
+    def segments(self) -> Segments:
+        return segments_of(self.target)
 
 
 @dataclass(slots=True)
@@ -31,10 +36,25 @@ class Reply:
     headers: bytes = b""  # Further lines, each with its CRLF.
 
 
-def path_of(target: str) -> str:
+def add_header(headers: MutableMapping[bytes, bytes], name: bytes, value: bytes) -> None:
+    """A repeated header means the list of its values, so none can hide another."""
+    name, value = name.lower(), value.rstrip()
+    headers[name] = b"%b, %b" % (headers[name], value) if name in headers else value
+
+
+def split_target(target: str) -> tuple[str, str]:
+    """The host and the path. Only a request that was meant for a proxy names the host here."""
     path = target.partition("?")[0]
-    # A request through a proxy may name the scheme and the host too.
-    return path if path.startswith("/") else "/" + "".join(path.split("/", 3)[3:])
+    if path.startswith("/"):
+        return "", path
+    host, _, rest = path.partition("://")[2].partition("/")
+    return host, f"/{rest}"
+
+
+@lru_cache(256)
+def segments_of(target: str) -> Segments:
+    """They are decoded after the split, so `%2F` is a slash inside one of them."""
+    return tuple(map(unquote, split_target(target)[1].split("/")[1:]))
 
 
 def decompress(body: bytes, encoding: bytes, limit: int) -> bytes:

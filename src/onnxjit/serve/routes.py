@@ -2,33 +2,34 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from importlib import metadata
 
 from onnxjit import compat
 from onnxjit.serve import docs, inference_rest, metrics, sessions
 from onnxjit.serve.encoding import describe, dump_error, dumps
 from onnxjit.serve.errors import for_client
-from onnxjit.serve.messages import JSON, TEXT, Reply, Request, decompress, path_of
+from onnxjit.serve.messages import JSON, TEXT, Reply, Request, decompress, segments_of
 from onnxjit.serve.service import Service
 
-HEALTH_PATHS = ("/health", "/v2/health/live", "/v2/health/ready")
+HEALTH_PATHS = (("health",), ("v2", "health", "live"), ("v2", "health", "ready"))
 _NOT_FOUND = Reply(b"Not Found", TEXT, 404)
 
 
 class Router:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._pages = docs.pages(service.config.swagger_url_path)
+        pages = docs.pages(service.config.swagger_url_path)
+        self._pages = {segments_of(path): reply for path, reply in pages.items()}
         # Clients expect the version of the runtime that we stand in for.
         [emulated] = metadata.distributions(name="onnxruntime", path=[compat.SITE])
         self._version = emulated.version.encode()
 
     async def answer(self, request: Request) -> Reply:
         service, headers = self._service, request.headers
-        path, parts = _split(request.target)
+        service.sites.check(headers, is_tls=request.is_tls)
+        path = segments_of(request.target)
         method = "GET" if request.method == "HEAD" else request.method
-        if path == "/health":
+        if path == ("health",):
             return Reply(b"OK", TEXT)
         if method == "GET" and path in self._pages:
             return self._pages[path]
@@ -39,7 +40,7 @@ class Router:
         if b"content-encoding" in headers:
             encoding, limit = headers[b"content-encoding"], service.config.request_payload_limit
             request.body = await service.converter.run(decompress, request.body, encoding, limit)
-        match method, parts:
+        match method, path:
             case "POST", ["api", "sessions", name, version] if name and version:
                 return Reply(await sessions.execute(service, name, version, request.body))
             case "GET", ["api", "sessions", name, version] if name and version:
@@ -59,14 +60,8 @@ class Router:
         return _NOT_FOUND
 
 
-@lru_cache(256)
-def _split(target: str) -> tuple[str, tuple[str, ...]]:
-    path = path_of(target)
-    return path, tuple(path.split("/")[1:])
-
-
 def error_reply(request: Request, error: Exception) -> Reply:
     failure = for_client(error)
-    if request.path.split("/")[1] == "v2":
+    if request.segments[0] == "v2":
         return Reply(dumps({"error": describe(failure)}), JSON, failure.inference_status)
     return Reply(dump_error(failure), JSON, failure.status)

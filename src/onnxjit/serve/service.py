@@ -18,6 +18,7 @@ from onnxjit.serve.model import Model
 from onnxjit.serve.parsers import parse_in_helper
 from onnxjit.serve.promises import Threads
 from onnxjit.serve.scheduler import Feed, Scheduler
+from onnxjit.serve.sites import Sites
 from onnxjit.serve.store import Store
 
 T = TypeVar("T")
@@ -29,6 +30,7 @@ SMALL_BYTES = 32 << 10
 class Service:
     def __init__(self, config: Config, logs: Logs) -> None:
         self.config, self.logs = config, logs
+        self.sites = Sites(config)
         self.store = store = Store(config)
         self.metrics = Metrics(lambda: list(store.models.values()))
         self.scheduler = scheduler = Scheduler(config, self.metrics)

@@ -1,4 +1,4 @@
-"""The models that are loaded, and the folder that they come from."""
+"""The models that are loaded, and the files that they come from."""
 
 from __future__ import annotations
 
@@ -31,6 +31,12 @@ class Store:
         self.models: dict[tuple[str, str], Model] = {}
         self.latest: dict[str, str] = {}  # The latest loaded version of each model.
         self._folder = config.model_dir
+        self._prepared = {(name, version): option for name, version, option in config.prepare_model}
+        self._files = {
+            key: path
+            for key, option in self._prepared.items()
+            if type(path := option.get("path")) is str
+        }
         self._loop = asyncio.get_running_loop()
         # With one thread, loads take effect in the order that they were asked for.
         self.loader = Threads("load", 1)
@@ -46,6 +52,10 @@ class Store:
     def versions(self, name: str) -> list[str]:
         """The versions that are loaded, the latest last."""
         return sorted((version for each, version in self.models if each == name), key=_age)
+
+    def options(self, name: str, version: str) -> Options:
+        """Those of the command line, or else the defaults."""
+        return Options(self._prepared.get((name, version)))
 
     def check_absent(self, name: str, version: str) -> None:
         check_names(name, version)
@@ -124,6 +134,8 @@ class Store:
                 _write_profile(model.session)
 
     def _locate(self, name: str, version: str) -> str:
+        if path := self._files.get((name, version)):
+            return path
         if not self._folder:
             raise Mistake("Model file not found: the server has no --model-dir")
         # Not `os.path.join`, which would take a version with a leading slash as absolute.
@@ -134,19 +146,18 @@ class Store:
         raise Mistake(f"Model file not found: {stem}.onnx")
 
     def stored_versions(self, name: str) -> list[str]:
-        """The versions of a model in the folder, the latest last."""
-        if not (self._folder and MODEL_NAME.fullmatch(name)):
-            return []
-        folder = Path(self._folder, name)
-        try:
-            versions = {path.parent.name for path in folder.glob("*/model.onnx")}
-            versions |= {path.stem for path in folder.glob("*.onnx")}
-        except OSError:
-            return []
+        """The versions of a model in the folder or on the command line, the latest last."""
+        versions = {version for each, version in self._files if each == name}
+        if self._folder and MODEL_NAME.fullmatch(name):
+            folder = Path(self._folder, name)
+            with contextlib.suppress(OSError):
+                versions |= {path.parent.name for path in folder.glob("*/model.onnx")}
+                versions |= {path.stem for path in folder.glob("*.onnx")}
         return sorted(filter(VERSION_NAME.fullmatch, versions), key=_age)
 
     def stored(self) -> set[tuple[str, str]]:
         names = os.listdir(self._folder) if self._folder else []
+        names += [name for name, _ in self._files]
         return {(name, version) for name in names for version in self.stored_versions(name)}
 
 
