@@ -95,7 +95,7 @@ def serving(connect):
 
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        unused_socket = stack.enter_context(socket.socket())
+        unused_socket, _ = map(stack.enter_context, socket.socketpair())
         runner = stack.enter_context(asyncio.Runner())
         # A client's mistake is never logged as an error, so whatever is comes from a fault of ours.
         logging.root.addHandler(errors)

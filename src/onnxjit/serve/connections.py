@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import math
 import socket
 import time
@@ -12,10 +13,13 @@ from collections import deque
 from typing import Generic, TypeVar, cast
 
 from onnxjit.serve.errors import Overloaded, RequestError, TooSlow
-from onnxjit.serve.promises import advance
+from onnxjit.serve.hangups import HangUpWatch
+from onnxjit.serve.promises import Handler
 from onnxjit.serve.service import Service
 
 R = TypeVar("R")
+
+_log = logging.getLogger("SERVER")
 
 # Connections past the limit that are accepted just to answer a health check or to say 503.
 SPARE_CONNECTIONS = 256
@@ -87,6 +91,7 @@ class Connection(asyncio.Protocol, Generic[R]):
     """A subclass parses bytes into requests of type `R`, and answers one at a time."""
 
     transport: asyncio.Transport
+    opening: bytes  # What the reply that is being prepared should start with.
 
     def __init__(self, connections: Connections) -> None:
         self.connections, self.service = connections, connections.service
@@ -98,6 +103,8 @@ class Connection(asyncio.Protocol, Generic[R]):
         self._requests: deque[R | RequestError] = deque()
         self._is_serving = self._reading_is_paused = self._has_read_all = False
         self._blocked_since, self._unsent = math.inf, 0
+        self._handler: Handler | None = None
+        self._watch: HangUpWatch | None = None
 
     @abstractmethod
     async def answer(self, request: R) -> None:
@@ -129,10 +136,19 @@ class Connection(asyncio.Protocol, Generic[R]):
         self.deadline = math.inf
         self._requests.append(request)
         if not self._is_serving:
-            advance(self._serve())
+            self._handler = Handler(self._serve())
         if self._requests and not self._reading_is_paused and not self.transport.is_closing():
             self._reading_is_paused = True
             self.transport.pause_reading()
+            self._start_watch()
+
+    def _start_watch(self) -> HangUpWatch:
+        self._watch = self._watch or HangUpWatch(self.transport)
+        self._watch.start(self._awaited_opening)
+        return self._watch
+
+    def _awaited_opening(self) -> bytes | None:
+        return self.opening if self._is_serving else b"" if self.has_backlog else None
 
     def fail(self, error: RequestError) -> None:
         """Stop reading. Reply with `error` in its turn, and then close."""
@@ -175,8 +191,15 @@ class Connection(asyncio.Protocol, Generic[R]):
         self.is_ending = self._has_read_all = True
 
     def write(self, data: bytes) -> None:
-        if not self.transport.is_closing():
+        if self.transport.is_closing():
+            return
+        if self._watch is None:
             self.transport.write(data)
+        elif data.startswith(sent := self._watch.take_sent()):
+            self.transport.write(data[len(sent) :])
+        else:
+            _log.warning("%s: a reply that had begun is cut off: %r", self.peer, data[:1000])
+            self.transport.close()
 
     def enforce_deadlines(self, now: float) -> None:
         seconds = self.config.max_read_seconds
@@ -206,7 +229,10 @@ class Connection(asyncio.Protocol, Generic[R]):
         """A client that has closed its sending side still gets its replies."""
         self.expect_no_more()
         self.deadline = math.inf
-        return not self.is_idle and self.transport.can_write_eof()
+        if self.is_idle or not self.transport.can_write_eof():
+            return False
+        self._start_watch().has_seen_end = True
+        return True
 
     def connection_lost(self, error: Exception | None) -> None:
         self.is_ending = True
@@ -214,6 +240,8 @@ class Connection(asyncio.Protocol, Generic[R]):
         while self._requests:
             if not isinstance(request := self._requests.pop(), RequestError):
                 self.discard(request)
+        if self._handler:
+            self._handler.abandon()
 
     def pause_writing(self) -> None:
         self._blocked_since = time.perf_counter()
@@ -222,4 +250,4 @@ class Connection(asyncio.Protocol, Generic[R]):
     def resume_writing(self) -> None:
         self._blocked_since = math.inf
         if not self._is_serving and self._requests:
-            advance(self._serve())
+            self._handler = Handler(self._serve())

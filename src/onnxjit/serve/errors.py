@@ -74,6 +74,15 @@ class UnknownCoding(BadRequest):
     status = 501
 
 
+class ClientGone(RequestError):
+    """Only the logs and the metrics see this. The status is the one that nginx gives it."""
+
+    status, grpc_code = 499, "CANCELLED"
+
+    def __init__(self) -> None:
+        super().__init__("The client has gone")
+
+
 class Overloaded(RequestError):
     status, error_type, grpc_code = 503, "unavailable_error", "UNAVAILABLE"
 

@@ -7,6 +7,7 @@ import time
 from email.utils import formatdate
 from functools import lru_cache
 from http import HTTPStatus
+from http.client import responses
 
 import httptools
 
@@ -29,6 +30,8 @@ MOST_HEADER_BYTES = 16 << 10
 
 
 class HttpConnection(Connection[Request]):
+    opening = b"HTTP/1.1 "
+
     def __init__(self, connections: Connections, router: Router, scheme: str) -> None:
         super().__init__(connections)
         self._router, self._scheme = router, scheme
@@ -189,7 +192,7 @@ class HttpConnection(Connection[Request]):
 
 @lru_cache(64)
 def _start_of_reply(status: int, content_type: str, second: int) -> bytes:
-    lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}", f"Content-Type: {content_type}"]
+    lines = [f"HTTP/1.1 {status} {responses.get(status, '')}", f"Content-Type: {content_type}"]
     lines.append(f"Date: {formatdate(second, usegmt=True)}")
     if status == HTTPStatus.UNAUTHORIZED:
         lines.append("WWW-Authenticate: Bearer")

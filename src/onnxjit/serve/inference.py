@@ -16,7 +16,7 @@ from onnxjit.runtime.dtypes import BOOL, STRING, Array, DType
 from onnxjit.serve.decoding import decode_elements
 from onnxjit.serve.errors import BadRequest, NotFound, brief
 from onnxjit.serve.model import Model, sizes_of, type_string
-from onnxjit.serve.scheduler import Feed
+from onnxjit.serve.queues import Feed
 from onnxjit.serve.service import Service
 
 SERVER_METADATA = {

@@ -15,12 +15,12 @@ from google.protobuf.message import DecodeError
 from onnxjit.serve import inference
 from onnxjit.serve.documents import Parse
 from onnxjit.serve.encoding import describe
-from onnxjit.serve.errors import BadRequest, NotFound, TooSlow, brief, for_client
+from onnxjit.serve.errors import BadRequest, ClientGone, NotFound, TooSlow, brief, for_client
 from onnxjit.serve.grpc_messages import MESSAGES, PACKAGE
 from onnxjit.serve.inference import Input
 from onnxjit.serve.model import Model
 from onnxjit.serve.promises import as_future
-from onnxjit.serve.scheduler import Feed
+from onnxjit.serve.queues import Feed
 from onnxjit.serve.service import Service
 
 # Takes the request's message, and returns the fields of the response.
@@ -77,6 +77,9 @@ def _handler(service: Service, name: str, method: Method) -> Any:
                 )
             request = await _receive(context, request_type, service.config.max_read_seconds)
             return response_type(**await as_future(method(service, request))).SerializeToString()
+        except asyncio.CancelledError:
+            status = ClientGone.status
+            raise
         except Exception as error:
             failure = for_client(error)
             status = failure.inference_status

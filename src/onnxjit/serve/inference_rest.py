@@ -11,7 +11,7 @@ from onnxjit.serve.errors import BadRequest, NotFound, brief
 from onnxjit.serve.inference import Input
 from onnxjit.serve.messages import Reply, Request
 from onnxjit.serve.model import Model
-from onnxjit.serve.scheduler import Feed
+from onnxjit.serve.queues import Feed
 from onnxjit.serve.service import Service
 
 T = TypeVar("T")

@@ -32,7 +32,7 @@ class Layout:
     rows: int = 0  # 0 unless the feed can be merged with others.
     row_shapes: tuple[tuple[int, ...], ...] = ()
     size: int = 0  # In bytes.
-    is_quick: bool = False  # Such a feed has run, and took less time than a change of threads.
+    seconds: float = math.inf  # What the latest took, if they are steady.
 
 
 class Model:
@@ -54,6 +54,7 @@ class Model:
         self.created_at = int(time.time())
         self.last_executed_at = 0.0
         self.execution_count = 0
+        self.busy_seconds = 0.0  # Its share of the workers so far.
 
     def count_execution(self) -> None:
         self.execution_count += 1
@@ -75,13 +76,17 @@ class Model:
                 layout.size = sum(array.nbytes for array in feed.values())
         return layout
 
-    def record_speed(self, layout: Layout, *, is_quick: bool) -> None:
+    def record_speed(self, layout: Layout, seconds: float) -> None:
+        self.forget_old_speeds()
+        if layout.is_steady:
+            layout.seconds = seconds
+
+    def forget_old_speeds(self) -> None:
         if self._compilations != self.session.compilation_count:
             # The new code may have displaced the code that was timed.
             self._compilations = self.session.compilation_count
             for each in self._layouts.values():
-                each.is_quick = False
-        layout.is_quick = is_quick and layout.is_steady
+                each.seconds = math.inf
 
     def _warm_up(self) -> None:
         """Run on zeros, to compile what remains and to touch the weights. The model may refuse."""

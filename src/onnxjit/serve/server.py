@@ -147,8 +147,7 @@ class _Server:
         await asyncio.gather(_until(lambda: not len(self._connections), seconds), *grpc_stopped)
         if len(self._connections):
             _log.warning("%d connections did not finish in time", len(self._connections))
-        for options in self._service.scheduler.running:
-            options.terminate = True
+        self._service.scheduler.stop_runs()
         await _until(lambda: not self._service.is_busy, 0.5)
         self._service.store.close()
         return not self._service.is_busy

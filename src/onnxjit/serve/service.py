@@ -17,7 +17,8 @@ from onnxjit.serve.metrics import Metrics
 from onnxjit.serve.model import Model
 from onnxjit.serve.parsers import parse_in_helper
 from onnxjit.serve.promises import Threads
-from onnxjit.serve.scheduler import Feed, Scheduler
+from onnxjit.serve.queues import Feed
+from onnxjit.serve.scheduler import Scheduler
 from onnxjit.serve.sites import Sites
 from onnxjit.serve.store import Store
 
@@ -33,18 +34,21 @@ class Service:
         self.sites = Sites(config)
         self.store = store = Store(config)
         self.metrics = Metrics(lambda: list(store.models.values()))
-        self.scheduler = scheduler = Scheduler(config, self.metrics)
-        self.converter = Threads("convert", min(config.workers, available_cores()))
+        self.scheduler = scheduler = Scheduler(config, self.metrics, lambda: store.models.values())
+        self.converter = Threads("convert", min(config.workers, available_cores()), may_drop=True)
         self._has_company = False  # Another request has come with or after the last large one.
         self._key = os.fsencode(config.api_key)
         self.metrics.add_gauge("models", "Loaded models.", lambda: len(store.models))
-        self.metrics.add_gauge("waiting", "Requests in the queue.", lambda: scheduler.waiting)
+        self.metrics.add_gauge("waiting", "Requests in the queue.", lambda: scheduler.queue.size)
         self.metrics.add_gauge("running", "Runs on workers.", lambda: len(scheduler.running))
+        self.metrics.add_gauge("compiling", "Runs that compile.", lambda: len(scheduler.compiling))
 
     @property
     def is_busy(self) -> bool:
         """Whether some thread is at work."""
-        return bool(self.scheduler.running or self.converter.pending or self.store.loader.pending)
+        return any(
+            each.pending for each in (self.scheduler.threads, self.converter, self.store.loader)
+        )
 
     def check_key(self, presented: bytes) -> None:
         if self._key and not hmac.compare_digest(presented, self._key):

@@ -11,7 +11,7 @@ from onnxjit.serve.encoding import dumps, encodable
 from onnxjit.serve.errors import BadRequest
 from onnxjit.serve.model import Model, type_string
 from onnxjit.serve.options import DATA_FOLDER, Options
-from onnxjit.serve.scheduler import Feed
+from onnxjit.serve.queues import Feed
 from onnxjit.serve.service import Service
 
 

@@ -18,7 +18,7 @@ from onnxjit.serve.model import Model
 from onnxjit.serve.options import Options
 from onnxjit.serve.prepare import MODEL_NAME, VERSION_NAME
 from onnxjit.serve.process import return_memory
-from onnxjit.serve.promises import Threads, advance
+from onnxjit.serve.promises import Handler, Threads
 
 _log = logging.getLogger("MODELS")
 _MOST_WAITING_LOADS = 64
@@ -112,7 +112,7 @@ class Store:
 
     def _retire(self, profiled: InferenceSession | None) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(lambda: advance(self._end_profile(profiled)))
+            self._loop.call_soon_threadsafe(lambda: Handler(self._end_profile(profiled)))
 
     async def _end_profile(self, session: InferenceSession | None) -> None:
         if session is not None:
@@ -122,7 +122,7 @@ class Store:
     def _collect_soon(self) -> None:
         if not self._collection_is_due:
             self._collection_is_due = True
-            self._loop.call_later(0.05, lambda: advance(self._collect()))
+            self._loop.call_later(0.05, lambda: Handler(self._collect()))
 
     async def _collect(self) -> None:
         self._collection_is_due = False

@@ -17,7 +17,7 @@ from onnxjit.serve.documents import Parse, parse
 from onnxjit.serve.encoding import dump_error
 from onnxjit.serve.errors import BadRequest, RequestError, TooLarge, for_client
 from onnxjit.serve.model import Model
-from onnxjit.serve.scheduler import Feed
+from onnxjit.serve.queues import Feed
 
 # The type, the total length, the length of the JSON, the length of the binary part.
 _HEADER = struct.Struct(">hqqq")
@@ -32,6 +32,10 @@ class Task(enum.IntEnum):
     DESTROY_SESSION = 9
     LIST_SESSION = 21
     GET_SESSION = 22
+
+
+# The type, and the zeros of any length below a terabyte.
+_RUN_OPENING = _HEADER.pack(Task.EXECUTE_SESSION, 0, 0, 0)[:5]
 
 
 @dataclass(slots=True)
@@ -130,6 +134,7 @@ class TcpConnection(Connection[Frame]):
 
     async def answer(self, request: Frame) -> None:
         started = time.perf_counter()
+        self.opening = _RUN_OPENING if request.task == Task.EXECUTE_SESSION else b""
         try:
             reply = await self._perform(request)
         except Exception as error:
