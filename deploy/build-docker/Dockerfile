@@ -15,4 +15,5 @@ ENV ONNX_SERVER_CONFIG_PRIORITY=env
 ENV ONNX_SERVER_HOST=0.0.0.0
 ENV ONNXJIT_CACHE_DIR=/app/cache
 HEALTHCHECK --interval=30s --timeout=10s --start-period=5m CMD ["/app/bin/python", "-I", "/app/bin/health_check.py"]
-ENTRYPOINT ["/app/bin/onnxruntime_server", "--model-dir=models", "--log-file=logs/app.log", "--access-log-file=logs/access.log", "--tcp-port=6432", "--http-port=80"]
+# The container's arguments come after `--`, and so may replace these flags.
+ENTRYPOINT ["/app/bin/onnxruntime_server", "--model-dir=models", "--log-file=logs/app.log", "--access-log-file=logs/access.log", "--tcp-port=6432", "--http-port=80", "--"]

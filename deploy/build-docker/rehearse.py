@@ -30,11 +30,11 @@ def run_and_test(folder, *flags):
     """Start the entry point in a folder that install.sh has filled."""
     environment = dict(line.split("=", 1) for line in instructions("ENV", folder)) | {
         "ONNX_SERVER_HOST": "127.0.0.1",
-        "ONNX_SERVER_HTTP_PORT": free_port(),
         "ONNX_SERVER_TCP_PORT": "0",
     }
     inside = {"cwd": folder, "env": environment}
     [entry_point] = map(json.loads, instructions("ENTRYPOINT", folder))
+    entry_point += ["--http-port", free_port()]
     [health_check] = (json.loads(x.split(" CMD ")[1]) for x in instructions("HEALTHCHECK", folder))
     test = [folder / "bin/python", HERE / "smoke_test.py", Builder(is_dry_run=True).version, *flags]
     assert subprocess.run(health_check, **inside, capture_output=True).returncode == 1

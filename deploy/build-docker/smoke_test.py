@@ -18,7 +18,7 @@ HEALTH = runpy.run_path(str(Path("bin/health_check.py")))
 
 
 def call(method, path, body=None):
-    connection = HEALTH["connect"](PATIENCE_SECONDS)
+    connection = HEALTH["connect"](HEALTH["find_config"](), PATIENCE_SECONDS)
     connection.request(method, path, body and json.dumps(body))
     reply = connection.getresponse()
     text = reply.read().decode()

@@ -1,5 +1,6 @@
 """Ray Serve and Ray Data on a real cluster of one machine. `test_ray.py` sets it up and runs it."""
 
+import contextlib
 import json
 import os
 import signal
@@ -21,6 +22,8 @@ from ray import serve
 import onnxjit
 from onnxjit import cluster
 from onnxjit.api.example import Example
+from tests.serve.harness import http_request
+from tests.serve.models import SPIN
 from tests.support import blocks, parse
 
 WEIGHTS = np.float32([[1], [10]])
@@ -102,19 +105,27 @@ def wait_until(condition):
 
 
 @pytest.fixture(scope="module")
-def call():
+def port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     serve.start(http_options={"host": "127.0.0.1", "port": port})
+    return port
+
+
+@pytest.fixture(scope="module")
+def call(port):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def call(method, path, body=None, key="secret"):
+    def call(method, path, body=None, key="secret", **headers):
         data = None if body is None else json.dumps(body).encode()
         address = f"http://127.0.0.1:{port}{path}"
-        request = urllib.request.Request(address, data, {"X-API-Key": key}, method=method)
+        request = urllib.request.Request(
+            address, data, {"X-API-Key": key, **headers}, method=method
+        )
         try:
             with opener.open(request, timeout=240) as reply:
-                return reply.status, json.load(reply)
+                is_json = reply.headers["content-type"] == "application/json"
+                return reply.status, json.load(reply) if is_json else reply.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
 
@@ -158,6 +169,32 @@ def test_the_manuals_examples_and_a_killed_replica(call, tmp_path, monkeypatch):
     for row in range(20):
         wait_until(lambda: classify(row))
     wait_until(lambda: len(replicas() - {victim}) == 2)
+
+
+def test_replicas_refuse_other_sites_and_stop_for_clients_that_leave(call, port, tmp_path):
+    save(parse(SPIN), tmp_path / "spin/1.onnx")
+    arguments = {"model_dir": tmp_path, "workers": 1, "allowed_hosts": ["a.example", "b.example"]}
+    serve.run(cluster.application(arguments), name="spin", route_prefix="/team/a")
+    run = "/team/a/api/sessions/spin/1"
+    for host, status in (("b.example", 200), ("head-svc:8000", 200), ("c.example", 403)):
+        assert call("GET", run, Host=host)[0] == status
+    assert call("POST", run, {"count": 1}, Origin="https://c.example")[0] == 403
+    assert call("POST", run, {"count": 1}, Origin=f"http://127.0.0.1:{port}") == (200, {"y": 1})
+    assert call("GET", "/team/a/api/sessions/sp%69n/1")[0] == 200
+    assert call("GET", "/team/a/api/sessions/sp%2569n/1")[0] == 500
+    assert call("DELETE", "/team/a/api/%73essions/spin/1")[0] == 409
+
+    def wait_for(count):
+        lines = {f"onnxjit_running {count}.0", f"onnxjit_waiting {count}.0"}
+        wait_until(lambda: lines <= set(call("GET", "/team/a/metrics")[1].splitlines()))
+
+    with contextlib.ExitStack() as stack:
+        for _ in range(2):
+            client = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+            client.sendall(http_request("POST", run, {"count": 2**62}))
+        wait_for(1)
+    wait_for(0)
+    serve.delete("spin")
 
 
 def with_limits(application):

@@ -30,6 +30,9 @@ def in_folder(folder, monkeypatch):
         ("", {"WORKERS": "3"}, 3, None),
         ("--workers 2", {"WORKERS": "3"}, 2, "using --workers"),
         ("--workers 2", {"WORKERS": "3", "CONFIG_PRIORITY": "env"}, 3, "using ONNX_SERVER_WORKERS"),
+        ("--workers 2 --", {}, 2, None),
+        ("--workers 2 -- --workers 5", {}, 5, None),
+        ("--workers 2 -- --workers 5", {"WORKERS": "3", "CONFIG_PRIORITY": "env"}, 3, "using ONNX"),
         ("stray --workers 2 words", {}, 2, "ignoring the arguments ['stray', 'words']"),
     ],
 )

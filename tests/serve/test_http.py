@@ -157,7 +157,7 @@ def test_targets(server, method, target, status):
         (b"GET /health HTTP/1.1\r\nCookie: " + b"a" * 1_000_000, 431),
         (http_request("POST", RUN, b" " * (11 << 20)), 413),
         (CHUNKED + b"b00000\r\n" + bytes(11 << 20), 413),
-        (CHUNKED + b"0\r\n" + b"Trailer: again\r\n" * 2000 + b"\r\n", 431),
+        (CHUNKED + b"0\r\n" + b"Trailer: again\r\n" * 100_000, 431),
         (CHUNKED.replace(b"chunked", b"gzip, chunked") + b"0\r\n\r\n", 501),
         (CHUNKED.replace(b"chunked", b"gzip"), 400),
         (b"GET /health HTTP/1.1\r\n\r\n", 400),

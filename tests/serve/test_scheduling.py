@@ -1,6 +1,7 @@
 """Batching, limits, replacement and shutdown. A spinning model keeps the worker busy."""
 
 import contextlib
+import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -199,3 +200,16 @@ def test_shutdown_finishes_requests_within_a_deadline(folder):
         reply = arriving.send(request[-1:]).read_http()
         assert (reply.json, reply.headers["connection"]) == ({"y": [[8]]}, "close")
         assert server.process.wait(60) == 0
+
+
+def test_memory_that_is_only_reserved_leaves_the_limit_whole(folder, tmp_path):
+    # As OpenBLAS does on 64 cores, in the server and in its compiler.
+    reserve = "import mmap\nreserved = mmap.mmap(-1, 64 * 40 << 20, mmap.MAP_PRIVATE)\n"
+    (tmp_path / "sitecustomize.py").write_text(reserve)
+    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment = {"PYTHONPATH": path, "ONNXJIT_CACHE_DIR": "off"}
+    flags = [f"--max-memory-bytes={2 << 30}", "--prepare-model=zeros:1"]
+    with Server(folder, *flags, environment=environment) as server:
+        assert psutil.Process(server.process.pid).memory_info().data > 2 << 30
+        assert server.run("zeros/1", {"shape": [1, 1]}).json == {"y": [[0]]}
+        assert "out of memory" in server.run("zeros/1", {"shape": [1 << 15, 3 << 13]}).json["error"]

@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import json
+import os
 import shutil
 
 import numpy as np
@@ -182,3 +183,23 @@ def test_a_version_cannot_leave_the_folder(server, folder):
     reply = server.create(f"tiny/{folder}/models/tiny/flat")
     assert reply.status == 500
     assert reply.json["error"].startswith(("Model file not found: models/tiny/", "Invalid model"))
+
+
+def test_a_client_can_neither_pin_the_threads_nor_keep_them_spinning(server):
+    entries = {
+        "session.intra_op_thread_affinities": "1",
+        "session.intra_op.spin_duration_us": 999_999_999,
+        "session.intra_op.allow_spinning": True,
+    }
+    options = {"intra_op_num_threads": 2, "config_entries": entries}
+    server.request("DELETE", "/api/sessions/mlp/1")
+    session = server.create("mlp/1", session_options=options).json
+    kept = session["option"]["session_options"]["config_entries"]
+    assert kept == {"session.intra_op.allow_spinning": "1"}
+    assert ["--prepare-model" in warning for warning in session["warnings"]] == [True, True]
+    assert server.run("mlp/1", {"x": [[0] * 128] * 512}).status == 200
+    threads = psutil.Process(server.process.pid).threads()
+    for thread in threads:
+        with contextlib.suppress(ProcessLookupError):
+            assert os.sched_getaffinity(thread.id) == os.sched_getaffinity(0)
+    assert server.request("DELETE", "/api/sessions/mlp/1").status == 200

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from onnxjit.serve.config import Config, read_config
 from onnxjit.serve.errors import ConfigError, Conflict, TooLarge
 from onnxjit.serve.logs import Logs
-from onnxjit.serve.messages import Reply, Request, add_header
+from onnxjit.serve.messages import Reply, Request, read_headers
 from onnxjit.serve.options import Options
 from onnxjit.serve.prepare import Entry
 from onnxjit.serve.promises import as_future
@@ -93,9 +93,7 @@ class _Replica:
         # The path as it was sent, less the application's prefix. The router decodes it.
         segments = scope["raw_path"].decode("latin-1").split("/")[1:]
         path = "/" + "/".join(segments[scope["root_path"].count("/") :])
-        request = Request(incoming.method, path, {}, b"", b"")
-        for name, value in scope["headers"]:
-            add_header(request.headers, name, value)
+        request = Request(incoming.method, path, read_headers(scope["headers"]), b"", b"")
         try:
             _refuse_changes(request)
             request.body = await self._read_body(incoming)

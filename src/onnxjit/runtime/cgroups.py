@@ -5,11 +5,12 @@ A group is bound by the limits of every group above it, so the least of them cou
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+
+from onnxjit.runtime.interruptions import ignoring
 
 _PROCESS = Path("/proc/self")
 
@@ -36,7 +37,7 @@ def core_limit() -> float:
 
 def _numbers(folder: Path, *names: str) -> list[int]:
     # No such file, or the word "max", means that this group sets no limit.
-    with contextlib.suppress(OSError, ValueError):
+    with ignoring(OSError, ValueError):
         return [int(word) for name in names for word in (folder / name).read_text().split()]
     return []
 
@@ -60,10 +61,9 @@ def _folders(controller: str) -> Iterator[Path]:
 
 
 def _lines(name: str) -> list[str]:
-    try:
+    with ignoring(OSError):
         return os.fsdecode((_PROCESS / name).read_bytes()).split("\n")[:-1]
-    except OSError:
-        return []
+    return []
 
 
 def _unescape(path: str) -> str:

@@ -128,8 +128,13 @@ def _parser(program: str, *, takes_files: bool) -> _Parser:
 def read_config(
     program: str, arguments: Sequence[str], environment: Mapping[str, str], *, takes_files: bool
 ) -> Config:
-    """Without `takes_files`, positional arguments are ignored."""
-    given = vars(_parser(program, takes_files=takes_files).parse_intermixed_args(arguments))
+    """Without `takes_files`, positional arguments are ignored, and `--` follows default flags."""
+    parse = _parser(program, takes_files=takes_files).parse_intermixed_args
+    defaults = {}
+    if "--" in arguments and not takes_files:
+        end = arguments.index("--")
+        defaults, arguments = vars(parse(arguments[:end])), arguments[end + 1 :]
+    given = {name: texts or defaults.get(name) for name, texts in vars(parse(arguments)).items()}
     files = given.pop("files")
     values, warnings = _merge(given, environment)
     if files and takes_files:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import math
 import re
 from collections.abc import Mapping
@@ -21,13 +22,21 @@ _LEAF_TYPES |= {BOOL: frozenset([bool]), STRING: frozenset([str])}
 _WIDE_FLOATS = frozenset([dtypes.FLOAT32, dtypes.FLOAT64])
 _OBJECT = np.dtype(object)
 _JSON_NAMES = {bool: "true or false", str: "a string", dict: "an object", type(None): "null"}
+# NumPy keeps these settings in the context. Copying one is much quicker than making them anew.
+with np.errstate(over="raise", invalid="ignore"):
+    _RAISING = contextvars.copy_context()
 
 
-@np.errstate(over="raise", invalid="ignore")
 def decode_inputs(
     data: Any, inputs: Mapping[str, ValueType], overridable: Mapping[str, ValueType]
 ) -> dict[str, Any]:
     """Read the inputs of the sessions API, whose shapes follow from their nesting."""
+    return _RAISING.copy().run(_decode_inputs, data, inputs, overridable)
+
+
+def _decode_inputs(
+    data: Any, inputs: Mapping[str, ValueType], overridable: Mapping[str, ValueType]
+) -> dict[str, Any]:
     if type(data) is not dict:
         raise BadRequest("Top-level JSON dataset is not object")
     feed = {}
@@ -103,10 +112,9 @@ def _fit_rank(
     raise BadRequest(f"Input {name} has tensor rank {len(found)} but the model expects rank {rank}")
 
 
-@np.errstate(over="raise", invalid="ignore")
 def decode_elements(name: str, value: Any, dtype: DType) -> Array:
     """Read evenly nested JSON arrays, or numbers of a wider type, as `dtype`."""
-    return _to_array(name, value, dtype)
+    return _RAISING.copy().run(_to_array, name, value, dtype)
 
 
 def _to_array(name: str, value: Any, dtype: DType) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Mapping
 from email.utils import formatdate
 from functools import lru_cache
 from http import HTTPStatus
@@ -22,7 +23,7 @@ from onnxjit.serve.errors import (
     brief,
     for_client,
 )
-from onnxjit.serve.messages import JSON, Reply, Request, add_header, split_target
+from onnxjit.serve.messages import JSON, Reply, Request, read_headers, split_target
 from onnxjit.serve.routes import HEALTH_PATHS, Router, error_reply
 from onnxjit.serve.sites import host_name
 
@@ -36,14 +37,14 @@ class HttpConnection(Connection[Request]):
         super().__init__(connections)
         self._router, self._scheme = router, scheme
         self._parser = httptools.HttpRequestParser(self)
+        self._headers: Mapping[bytes, bytes] = {}
         self._start_request()
 
     def _start_request(self) -> None:
         self._target = b""
-        self._headers: dict[bytes, bytes] = {}
-        self._has_all_headers = False
+        self._fields: list[tuple[bytes, ...]] = []
         self._chunks: list[bytes] = []
-        self._header_size = self._body_size = self._unparsed_size = 0
+        self._body_size = self._unparsed_size = 0
 
     def data_received(self, data: bytes) -> None:
         if self.is_ending:
@@ -60,7 +61,7 @@ class HttpConnection(Connection[Request]):
             else:
                 self.fail(BadRequest(f"Bad HTTP: {error}"))
         else:
-            # The parser gathers a header that has not ended, without telling us.
+            # Headers or trailers that never end.
             if self._unparsed_size > MOST_HEADER_BYTES:
                 self.fail(_headers_too_large())
 
@@ -85,39 +86,20 @@ class HttpConnection(Connection[Request]):
     def on_url(self, part: bytes) -> None:
         self._target += part
 
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._header_size += len(name) + len(value) + 4
-        # Those after the body are trailers, which a proxy passes on unchecked.
-        if not self._has_all_headers:
-            add_header(self._headers, name, value)
-        elif self._header_size > MOST_HEADER_BYTES:
-            raise _headers_too_large()
+    def on_header(self, *field: bytes) -> None:
+        """Trailers come here too, but after `_headers` is made: a proxy has not checked them."""
+        self._fields.append(field)
 
     def on_headers_complete(self) -> None:
-        self._unparsed_size, self._has_all_headers = 0, True
-        if self._header_size + len(self._target) > MOST_HEADER_BYTES:
-            raise _headers_too_large()
-        self._check_host()
-        if (coding := self._headers.get(b"transfer-encoding")) is not None:
-            self._check_coding(coding.decode("latin-1").lower())
-        if int(self._headers.get(b"content-length", 0)) > self.config.request_payload_limit:
-            raise self._body_too_large()
-        if b"expect" in self._headers:
-            self._invite_body()
-
-    def _check_host(self) -> None:
-        if b"host" in self._headers:
-            host_name(self._headers[b"host"])
-        elif self._parser.get_http_version() != "1.0":
+        self._unparsed_size = 0
+        headers, body_size = _read_head(self._target, *self._fields)
+        self._headers = headers
+        if b"host" not in headers and self._parser.get_http_version() != "1.0":
             raise BadRequest("Bad HTTP: the Host header is missing")
-        # A host in the target overrides the header.
-        if self._target[:1] != b"/" and (host := split_target(self._target.decode("latin-1"))[0]):
-            self._headers[b"host"] = host.encode("latin-1")
-
-    def _check_coding(self, coding: str) -> None:
-        # The parser refuses a list that ends otherwise, since the body would have no end.
-        if coding != "chunked" and coding.rpartition(",")[2].strip() == "chunked":
-            raise UnknownCoding(f"Transfer-Encoding is {brief(coding)}; only chunked is supported")
+        if body_size > self.config.request_payload_limit:
+            raise self._body_too_large()
+        if b"expect" in headers:
+            self._invite_body()
 
     def _invite_body(self) -> None:
         is_waiting = self._headers[b"expect"].lower() == b"100-continue"
@@ -188,6 +170,23 @@ class HttpConnection(Connection[Request]):
         super().connection_lost(error)
         self._start_request()
         del self._parser  # It refers back to us, and a cycle would wait for the collector.
+
+
+@lru_cache(256)  # A client sends the same ones again and again.
+def _read_head(target: bytes, *fields: tuple[bytes, ...]) -> tuple[Mapping[bytes, bytes], int]:
+    """The headers, and the size of the body if they give it."""
+    if len(target) + sum(len(name) + len(value) + 4 for name, value in fields) > MOST_HEADER_BYTES:
+        raise _headers_too_large()
+    headers = read_headers(fields)
+    if b"host" in headers:
+        host_name(headers[b"host"])
+    if host := split_target(target.decode("latin-1"))[0]:
+        headers[b"host"] = host.encode("latin-1")  # That of the target overrides the header.
+    coding = headers.get(b"transfer-encoding", b"").decode("latin-1").lower()
+    # The parser refuses a list that ends otherwise, since the body would have no end.
+    if coding != "chunked" and coding.rpartition(",")[2].strip() == "chunked":
+        raise UnknownCoding(f"Transfer-Encoding is {brief(coding)}; only chunked is supported")
+    return headers, int(headers.get(b"content-length", 0))
 
 
 @lru_cache(64)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import MutableMapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from urllib.parse import unquote
@@ -18,7 +18,7 @@ Segments = tuple[str, ...]
 class Request:
     method: str
     target: str
-    headers: dict[bytes, bytes]  # Names are in lower case.
+    headers: Mapping[bytes, bytes]  # Names are in lower case.
     body: bytes
     connection: bytes  # The reply's `Connection` header line, if it needs one.
     is_tls: bool = False
@@ -36,10 +36,13 @@ class Reply:
     headers: bytes = b""  # Further lines, each with its CRLF.
 
 
-def add_header(headers: MutableMapping[bytes, bytes], name: bytes, value: bytes) -> None:
+def read_headers(fields: Iterable[Sequence[bytes]]) -> dict[bytes, bytes]:
     """A repeated header means the list of its values, so none can hide another."""
-    name, value = name.lower(), value.rstrip()
-    headers[name] = b"%b, %b" % (headers[name], value) if name in headers else value
+    headers: dict[bytes, bytes] = {}
+    for spelling, padded in fields:
+        name, value = spelling.lower(), padded.rstrip()
+        headers[name] = b"%b, %b" % (headers[name], value) if name in headers else value
+    return headers
 
 
 def split_target(target: str) -> tuple[str, str]:

@@ -10,10 +10,13 @@ from typing import Any
 import onnxjit
 from onnxjit import ExecutionMode, GraphOptimizationLevel
 from onnxjit.api.config import IN_CHILD, NO_CACHE
+from onnxjit.runtime.pool import available_cores
 from onnxjit.serve.config import Config
 from onnxjit.serve.errors import BadRequest, Mistake, brief
 
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+# They would start threads that never end, or keep the shared ones spinning.
+_OPERATORS_ENTRIES = ("session.intra_op_thread_affinities", "session.intra_op.spin_duration_us")
 _CUDA = "CUDAExecutionProvider"
 _NAMES_A_FILE = re.compile(r"(path|file|file_?name|folder|dir|directory)s?$", re.IGNORECASE)
 
@@ -58,8 +61,9 @@ _OPTION_TYPES = {
 class Options:
     """The options that were understood. `warnings` names the others."""
 
-    def __init__(self, option: Any) -> None:
+    def __init__(self, option: Any, *, is_from_client: bool = False) -> None:
         self.warnings: list[str] = []
+        self._is_from_client = is_from_client
         if type(option) is not dict:
             if option is not None:
                 self.warnings.append(f"ignored option = {brief(option)}: it is not an object")
@@ -108,7 +112,10 @@ class Options:
         sizes = session.pop("free_dimension_overrides", {})
         if sizes := self._keep("free_dimension_overrides", sizes, lambda _, n: type(n) is int):
             session["free_dimension_overrides"] = sizes
-        entries = session.pop("config_entries", {})
+        entries = dict(session.pop("config_entries", {}))
+        for key in _OPERATORS_ENTRIES if self._is_from_client else ():
+            if entries.pop(key, None) is not None:
+                self.warnings.append(f"ignored config_entries.{key}: it needs --prepare-model")
         if entries := self._keep("config_entries", entries, _is_config_entry):
             session["config_entries"] = {key: _as_text(value) for key, value in entries.items()}
         return session
@@ -146,7 +153,8 @@ class Options:
             if type(value) is not dict:
                 setattr(options, key, _CHOICES[key][value] if key in _CHOICES else value)
         # The threads are shared by all sessions, and never end.
-        options.intra_op_num_threads = min(options.intra_op_num_threads, os.cpu_count() or 1)
+        cores = available_cores() if self._is_from_client else os.cpu_count() or 1
+        options.intra_op_num_threads = min(options.intra_op_num_threads, cores)
         for name, size in self._session.get("free_dimension_overrides", {}).items():
             options.add_free_dimension_override_by_name(name, size)
         entries = {**self.config_entries, IN_CHILD: "1"}

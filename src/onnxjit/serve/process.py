@@ -6,18 +6,23 @@ import contextlib
 import ctypes
 import gc
 import os
+import re
 import resource
 import sys
 from pathlib import Path
 
+from onnxjit.runtime import cgroups
+from onnxjit.runtime.pool import available_cores
 from onnxjit.serve.config import Config
 
 # While a thread loads a model, a request waits up to this long each time that it needs the GIL.
 _SWITCH_SECONDS = 0.0002
 # A few dozen requests in flight pass the collector's usual threshold, and they make no cycles.
 _YOUNG_OBJECTS = 10_000
-# The cap counts stacks and buffers that are never touched, so a lower one would refuse fair work.
+# The cap counts buffers that are only partly touched, so a lower one would refuse fair work.
 _LEAST_MEMORY = 2 << 30
+# What glibc gives a thread where `ulimit -s` is unlimited.
+_UNLIMITED_STACK = 2 << 20
 # For glibc's `mallopt`. With less, each large body is made of fresh pages, which halves the speed.
 _ALLOCATOR_OPTIONS = {-1: 64 << 20, -3: 32 << 20}  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
 
@@ -30,7 +35,8 @@ def tune_process(config: Config) -> None:
     with contextlib.suppress(ValueError, OSError):
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    _cap_memory(config.max_memory_bytes or max(_available_memory(), _LEAST_MEMORY))
+    limit = config.max_memory_bytes or max(_available_memory(), _LEAST_MEMORY)
+    _cap_memory(limit + _untouched_memory(config))
     for option, value in _ALLOCATOR_OPTIONS.items():
         _call_glibc("mallopt", option, value)
 
@@ -55,9 +61,21 @@ def _cap_memory(size: int) -> None:
 
 
 def _available_memory() -> int:
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        # No such file, or the word "max", means that the control group has no limit.
-        with contextlib.suppress(OSError, ValueError):
-            sizes.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(sizes)
+    return int(
+        min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), cgroups.memory_limit())
+    )
+
+
+def _untouched_memory(config: Config) -> int:
+    """What the cap counts though it takes no memory, and grows with the machine.
+
+    By now NumPy's OpenBLAS has reserved 40 MiB for each core. Our own threads' stacks come later.
+    """
+    stack, _ = resource.getrlimit(resource.RLIMIT_STACK)
+    threads = available_cores() + config.workers
+    untouched = threads * (_UNLIMITED_STACK if stack == resource.RLIM_INFINITY else stack)
+    with contextlib.suppress(OSError, KeyError):  # Only Linux tells.
+        status = Path("/proc/self/status").read_bytes()
+        sizes = dict(re.findall(rb"(\w+):\s+(\d+) kB", status))
+        untouched += max(0, int(sizes[b"VmData"]) - int(sizes[b"RssAnon"])) << 10
+    return untouched

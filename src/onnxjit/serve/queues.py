@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from onnxjit.serve.model import Layout, Model
@@ -15,6 +16,7 @@ Feed = dict[str, Any]
 
 # Past this size, copying inputs together costs about what sharing a run saves.
 _MOST_BATCH_BYTES = 256 << 10
+_BUSY_SECONDS = attrgetter("busy_seconds")
 
 
 @dataclass(slots=True, eq=False)
@@ -48,7 +50,7 @@ class Queue:
     def __init__(self, max_batch: int) -> None:
         self.size = 0  # In jobs.
         self._max_batch = max_batch
-        self._lines: dict[Model, deque[Batch]] = {}
+        self.lines: dict[Model, deque[Batch]] = {}
         self._open: dict[Hashable, Batch] = {}
         self._held: list[Batch] = []
         self._least_seconds = 0.0  # The `busy_seconds` of the waiting model that has had least.
@@ -87,25 +89,21 @@ class Queue:
         self.put_first(held)
 
     def _line(self, model: Model) -> deque[Batch]:
-        line = self._lines.get(model)
+        line = self.lines.get(model)
         if line is None:
-            line = self._lines[model] = deque()
+            line = self.lines[model] = deque()
             # A model saves up no turns while it is idle.
             model.busy_seconds = max(model.busy_seconds, self._least_seconds)
         return line
 
-    def take(self, runs: Mapping[Model, int], admits: Callable[[Batch], bool]) -> Batch | None:
+    def take(self, runs: Counter[Model], admits: Callable[[Batch], bool]) -> Batch | None:
         """From the model with the fewest `runs` under way, and then with the least time so far."""
-        if not self._lines:
-            return None
-        models = [*self._lines]
-        if len(models) == 1:
-            self._least_seconds = models[0].busy_seconds
-        else:
-            self._least_seconds = min(model.busy_seconds for model in models)
-            models.sort(key=lambda model: (runs.get(model, 0), model.busy_seconds))
+        models = sorted(self.lines, key=_BUSY_SECONDS)
+        self._least_seconds = models[0].busy_seconds
+        if runs:
+            models.sort(key=runs.__getitem__)
         for model in models:
-            batch = self._lines[model][0]
+            batch = self.lines[model][0]
             if model not in runs or admits(batch):
                 self._leave(batch)
                 return batch
@@ -113,7 +111,7 @@ class Queue:
 
     def remove(self, job: Job) -> bool:
         """Returns whether the job was waiting."""
-        for batch in chain(self._lines.get(job.model, ()), self._held):
+        for batch in chain(self.lines.get(job.model, ()), self._held):
             if job in batch.jobs:
                 batch.jobs.remove(job)
                 batch.size -= job.layout.size
@@ -130,15 +128,15 @@ class Queue:
         if batch in self._held:
             self._held.remove(batch)
             return
-        line = self._lines[batch.model]
+        line = self.lines[batch.model]
         line.remove(batch)
         if not line:
-            del self._lines[batch.model]
+            del self.lines[batch.model]
 
     def surplus(self, asking: Model) -> Job | None:
         """The latest job of another model, if that has most of those that wait."""
-        for model in {*self._lines, *(batch.model for batch in self._held)} - {asking}:
-            batches = chain(self._held, self._lines.get(model, ()))
+        for model in {*self.lines, *(batch.model for batch in self._held)} - {asking}:
+            batches = chain(self._held, self.lines.get(model, ()))
             jobs = [job for batch in batches if batch.model is model for job in batch.jobs]
             if len(jobs) > max(1, self.size // 2):
                 return jobs[-1]

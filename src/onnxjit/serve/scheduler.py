@@ -105,7 +105,7 @@ class Scheduler:
     def _dispatch(self) -> None:
         self._dispatch_is_due = False
         deadline = time.perf_counter() + _TURN_SECONDS
-        while len(self.running) < self._config.workers:
+        while self.queue.lines and len(self.running) < self._config.workers:
             batch = self.queue.take(self._runs, self._admits_another)
             if batch is None:
                 return
@@ -113,7 +113,7 @@ class Scheduler:
                 batch.resume()
             else:
                 self._start(batch)
-            if time.perf_counter() > deadline:
+            if self.queue.lines and time.perf_counter() > deadline:
                 self._dispatch_soon()
                 return
 

@@ -42,7 +42,7 @@ async def create(
 ) -> bytes:
     name, version = names_in(request)
     service.store.check_absent(name, version)
-    options = Options(request.get("option"))
+    options = Options(request.get("option"), is_from_client=True)
     if upload:
         options.path = ""
         if DATA_FOLDER in options.config_entries:

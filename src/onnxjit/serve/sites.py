@@ -78,7 +78,6 @@ def _is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-@lru_cache(256)
 def host_name(authority: bytes) -> str:
     """The name in a `Host` header, without its port."""
     text = authority.decode("latin-1")

@@ -15,7 +15,7 @@ components:
     header: {type: apiKey, in: header, name: X-API-Key}
   parameters:
     model: &model {name: model, in: path, required: true, schema: {type: string, pattern: "^[A-Za-z0-9_-]+$"}}
-    version: &version {name: version, in: path, required: true, schema: {type: string, pattern: "^[A-Za-z0-9_-]+$"}}
+    version: &version {name: version, in: path, required: true, schema: {type: string, pattern: "^[A-Za-z0-9_/-]+$"}}
   schemas:
     Error:
       type: object

@@ -50,7 +50,7 @@ function sample(type) {
   return sizes.reduceRight((inner, size) => Array(size).fill(inner), leaf);
 }
 
-const sessionPath = ({ model, version }) => `/api/sessions/${model}/${version}`;
+const sessionPath = ({ model, version }) => `/api/sessions/${model}/${encodeURIComponent(version)}`;
 
 function showModel() {
   const session = sessions[byId("model").selectedIndex];
@@ -71,8 +71,7 @@ async function listModels() {
     const reply = await call("GET", "/api/sessions");
     const body = await reply.json();
     if (!reply.ok) throw new Error(body.error);
-    // A path cannot name a version that has a slash in it.
-    sessions = body.filter(({ version }) => !version.includes("/"));
+    sessions = body;
     byId("notice").textContent = sessions.length ? "" : "No model is loaded. Create a session below.";
   } catch (error) {
     sessions = [];
