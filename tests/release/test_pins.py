@@ -11,6 +11,7 @@ from packaging.utils import canonicalize_name
 
 import onnxjit
 from onnxjit.serve.config import read_config
+from onnxjit.serve.messages import segments_of
 from onnxjit.serve.routes import HEALTH_PATHS
 from tests.support import ROOT
 
@@ -99,6 +100,7 @@ def test_the_manifest_agrees_with_the_server(tmp_path):
     assert ports == {"http": config.http_port, "grpc": config.grpc_port}
     assert [each["targetPort"] for each in service["spec"]["ports"]] == list(ports)
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-        assert container[probe]["httpGet"]["path"] in HEALTH_PATHS  # These need no key.
+        # These need no key.
+        assert segments_of(container[probe]["httpGet"]["path"]) in HEALTH_PATHS
     pause = float(container["lifecycle"]["preStop"]["exec"]["command"][1])
     assert pod["terminationGracePeriodSeconds"] > pause + config.max_shutdown_seconds
