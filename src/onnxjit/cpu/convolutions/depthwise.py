@@ -10,7 +10,7 @@ from onnxjit.codegen.builder import Variable
 from onnxjit.codegen.position import Position, Step, steps
 from onnxjit.codegen.values import Value
 from onnxjit.cpu.kernel import LOWERING, KernelWriter, Machine, Phase, template
-from onnxjit.cpu.products.depth import MAX_SEQUENTIAL_TERMS
+from onnxjit.cpu.products.conditioning import MAX_SEQUENTIAL_TERMS
 from onnxjit.cpu.products.rules import addressable
 from onnxjit.ir import Tensor, dims, linear, views
 from onnxjit.ir.dims import Dim, Symbol

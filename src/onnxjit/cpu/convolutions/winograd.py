@@ -11,12 +11,12 @@ from __future__ import annotations
 import numpy as np
 
 from onnxjit import ir
-from onnxjit.cpu.convolutions.winograd_guard import Limits
+from onnxjit.cpu.convolutions.winograd_guard import MAX_SEQUENTIAL_CHANNELS, guard_table
 from onnxjit.cpu.convolutions.winograd_transforms import POINTS, TAPS, transforms
 from onnxjit.cpu.kernel import LOWERING, Machine
 from onnxjit.cpu.products import conditioning
 from onnxjit.cpu.products.micro_kernel import Arithmetic
-from onnxjit.cpu.products.rules import addressable, contract, pack
+from onnxjit.cpu.products.rules import addressable, contract, pack, product
 from onnxjit.cpu.products.weight_facts import remembered
 from onnxjit.ir import Tensor, dims, linear, views
 from onnxjit.ir.evaluator import evaluate
@@ -33,8 +33,7 @@ _ROWS_PER_FETCH = 20
 # The transformed tiles of a larger image overflow the cache. But each block reads all the weights.
 _LEAST_BLOCKWISE_PIXELS, _MOST_BLOCKWISE_WEIGHTS = 700, 9 * 256 * 256
 
-# The guard's table has the channels' scales, and then its limits. The plain weights are packed as
-# [panels, taps * channels, width].
+# The plain weights are packed as [panels, taps * channels, width].
 
 # The image and the guard's table give [batch, tile rows, tile columns, length]: whole vectors of
 # channels for each place, and then a vector of the guard's verdict.
@@ -52,9 +51,9 @@ def _cost(tensor: Tensor, side: int) -> float:
     height, width, features = (likely_size([size]) for size in tensor.shape[1:])
     channels, images = typical(tensor.inputs[0].shape[-1]), min(2, typical(tensor.shape[0]))
     rows = images * -(-height // side) * -(-width // side)
-    product = max(rows, _ROWS_PER_FETCH) * channels * features
+    multiplied = max(rows, _ROWS_PER_FETCH) * channels * features
     moved = rows * (channels + features) * _TRANSFORM_CHANNELS * (side > 1)
-    return (side + 2) ** 2 * (product + moved)
+    return (side + 2) ** 2 * (multiplied + moved)
 
 
 def saving(tensor: Tensor) -> float:
@@ -76,15 +75,11 @@ def convolve_by_winograd(tensor: Tensor, machine: Machine) -> Outcome:
     side = min(sides, key=lambda side: _cost(tensor, side))
     if side == 1 or tensor.size == 0:
         return Declined("the direct method is faster")
-    channels = dims.hint(x.shape[-1])
     measured = _measure(weights)
-    if isinstance(measured, Declined):
-        return measured
-    limits = Limits.of(measured, side)
-    if not limits.pass_usual_tiles(channels, side):
-        return Declined("the weights are too uneven for most tiles to be accurate")
-    table = np.append(measured.channel_scales, [limits.share, limits.weak_share])
-    return _convolve(tensor, ir.constant(table, FLOAT32), side, is_blockwise, machine)
+    table = measured if isinstance(measured, Declined) else guard_table(measured, side)
+    if isinstance(table, Declined):
+        return table
+    return _convolve(tensor, ir.constant(table), side, is_blockwise, machine)
 
 
 @remembered
@@ -93,7 +88,7 @@ def _measure(weights: Tensor) -> conditioning.Conditioning | Declined:
 
 
 def _convolve(
-    tensor: Tensor, guard_table: Tensor, side: int, is_blockwise: bool, machine: Machine
+    tensor: Tensor, table: Tensor, side: int, is_blockwise: bool, machine: Machine
 ) -> Tensor:
     x, weights = addressable(tensor.inputs[0], 1, machine, dense=True), tensor.inputs[1]
     (batch, height, width, features), channels = tensor.shape, x.shape[-1]
@@ -109,13 +104,17 @@ def _convolve(
     panel_width = lanes * PLAIN.best_vectors(dims.hint(features), machine.target)
     plain = pack(weights.reshape((TAPS**2 * channels, features)), panel_width)
     if is_blockwise:
-        inputs = [x, guard_table, views.store(pack(filters, panel_width).move_axis(1, 0)), plain]
+        inputs = [x, table, views.store(pack(filters, panel_width).move_axis(1, 0)), plain]
         threads = machine.settings.threads
         return node(BLOCKWISE, inputs, FLOAT32, tensor.shape, threads=threads, **attrs)
     row = dims.round_up(channels, lanes)
-    spread = node(SPREAD, [x, guard_table], FLOAT32, (*tiles, places * row + lanes), **attrs)
+    spread = node(SPREAD, [x, table], FLOAT32, (*tiles, places * row + lanes), **attrs)
     left = spread.slice(-1, 0, places * row).reshape((dims.product(tiles), places, row))
-    products = contract(left.slice(-1, 0, channels).move_axis(1, 0), filters)
+    left = left.slice(-1, 0, channels).move_axis(1, 0)
+    if machine.uses_bfloat16:
+        products = contract(left, filters)
+    else:
+        products = product(left, filters, machine, max_sequential_terms=MAX_SEQUENTIAL_CHANNELS)
     products = views.store(products.move_axis(0, 1)).reshape((*tiles, places, features))
     inputs = [x, products, spread.at(-1, places * row), plain]
     return node(COLLECT, inputs, FLOAT32, tensor.shape, **attrs)

@@ -10,21 +10,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 from operator import add, and_
 
+import numpy as np
+
 from onnxjit.codegen.builder import Builder
+from onnxjit.codegen.position import Step
 from onnxjit.codegen.shuffles import fold_lanes
-from onnxjit.codegen.values import Value
+from onnxjit.codegen.values import Pointer, Value
 from onnxjit.cpu.convolutions.winograd_transforms import transforms
 from onnxjit.cpu.products.conditioning import MIN_TERMS, ROUNDING, TOLERANCE, Conditioning
-from onnxjit.cpu.products.depth import MAX_SEQUENTIAL_TERMS
-from onnxjit.runtime.dtypes import FLOAT32
+from onnxjit.passes.rewrite import Declined
+from onnxjit.runtime.dtypes import FLOAT32, Array
 
 BLOCK = 2
+# The products are summed in short pieces, since the transforms magnify each addition's rounding.
+MAX_SEQUENTIAL_CHANNELS = 128
 # The worst error of millions of results, over the usual one. tests/cpu/test_accuracy.py checks it.
-_TAIL_FACTOR = 7
+_TAIL_FACTOR = 6
+# The transforms magnify the four central pixels most, and an outlier there may meet a large filter.
+# The largest square of such a term joins the tile's squares this many times.
+_PEAK_FACTOR = 5
 # The transforms round as much as a sum of this many channels does.
 _TRANSFORM_TERMS = 16
 # Below this, the squares of a block's pixels may have underflowed.
@@ -33,55 +40,62 @@ _MIN_SQUARES = 2.0**-80
 _USUAL_DENSITY = 0.25
 
 
-@dataclass(frozen=True)
-class Limits:
+def guard_table(weights: Conditioning, side: int) -> Array | Declined:
+    """What `TileGuard` reads: the channels' scales, their factors for the peak, and two limits."""
+    channels = len(weights.channel_scales)
+    terms = min(channels, MAX_SEQUENTIAL_CHANNELS) + _TRANSFORM_TERMS
+    error = _TAIL_FACTOR * ROUNDING * transforms(side).noise_gain * math.sqrt(terms / 2)
     # The least sum of a block's magnitudes, over the norm of the tile.
-    share: float
+    share = error / TOLERANCE / weights.strength if weights.strength else math.inf
     # How much of that sum may fall on weak weights, over the norm of the block.
-    weak_share: float
-
-    @staticmethod
-    def of(weights: Conditioning, side: int) -> Limits:
-        terms = min(len(weights.channel_scales), MAX_SEQUENTIAL_TERMS) + _TRANSFORM_TERMS
-        error = _TAIL_FACTOR * ROUNDING * transforms(side).noise_gain * math.sqrt(terms / 2)
-        share = error / TOLERANCE / weights.strength if weights.strength else math.inf
-        return Limits(share, math.sqrt(weights.weak_count))
-
-    def pass_usual_tiles(self, channels: int, side: int) -> bool:
-        weight = math.sqrt(_USUAL_DENSITY * BLOCK**2 * channels) - self.weak_share
-        return weight >= max(math.sqrt(MIN_TERMS), self.share * (side + 2) / BLOCK)
+    weak_share = math.sqrt(weights.weak_count)
+    usual_weight = math.sqrt(_USUAL_DENSITY * BLOCK**2 * channels) - weak_share
+    if usual_weight < max(math.sqrt(MIN_TERMS), share * (side + 2) / BLOCK):
+        return Declined("the weights are too uneven for most tiles to be accurate")
+    peaks = _PEAK_FACTOR * weights.channel_peaks * np.square(weights.channel_scales)
+    return np.concatenate([weights.channel_scales, peaks, [share, weak_share]], dtype=np.float32)
 
 
 class TileGuard:
     """Gathers a tile's sums while its channels are read, a vector at a time."""
 
-    def __init__(self, code: Builder, side: int) -> None:
+    def __init__(self, code: Builder, side: int, channels: int, table: Pointer) -> None:
+        self._channels, self._table = channels, table
         zero = code.constant(0, FLOAT32, code.target.lanes(FLOAT32))
         starts = range(0, side, BLOCK)
         self._corners = [(row, column) for row in starts for column in starts]
         self._magnitudes = [code.variable(zero) for _ in self._corners]
         self._squares = [code.variable(zero) for _ in self._corners]
-        self._border_squares = code.variable(zero)
+        self._tile_squares, self._peak = code.variable(zero), code.variable(zero)
 
-    def add(self, pixels: Sequence[Sequence[Value]], channel_scales: Value) -> None:
+    def add(self, pixels: Sequence[Sequence[Value]], step: Step) -> None:
         """A pixel is squared before it is scaled, so one that could overflow a product fails."""
-        squared_scales = channel_scales * channel_scales
-        blocks = zip(self._corners, self._magnitudes, self._squares, strict=True)
-        for (top, left), magnitudes, squares in blocks:
-            block = [x for row in pixels[top + 1 :][:BLOCK] for x in row[left + 1 :][:BLOCK]]
-            magnitudes.set(reduce(add, map(abs, block)).fma(channel_scales, magnitudes.get()))
-            squares.set(_sum_squares(block).fma(squared_scales, squares.get()))
+        scales, peaks = (
+            (self._table + (start + step.start)).load(step.lanes, step.mask)
+            for start in (0, self._channels)
+        )
         sides = [pixels[0], pixels[-1], *([row[end] for row in pixels[1:-1]] for end in (0, -1))]
-        border = reduce(add, map(_sum_squares, sides))
-        self._border_squares.set(border.fma(squared_scales, self._border_squares.get()))
+        whole = reduce(add, map(_sum_squares, sides))
+        blocks = zip(self._corners, self._magnitudes, self._squares, strict=True)
+        for (above, left), magnitudes, squares in blocks:
+            block = [x for row in pixels[above + 1 :][:BLOCK] for x in row[left + 1 :][:BLOCK]]
+            magnitudes.set(reduce(add, map(abs, block)).fma(scales, magnitudes.get()))
+            squares.set(_sum_squares(block).fma(scales * scales, squares.get()))
+            whole += _sum_squares(block)
+        self._tile_squares.set(whole.fma(scales * scales, self._tile_squares.get()))
+        middle = slice(len(pixels) // 2 - 1, len(pixels) // 2 + 1)
+        top = reduce(Value.at_least, (abs(x) for row in pixels[middle] for x in row[middle]))
+        self._peak.set(self._peak.get().at_least(top * top * peaks))
 
-    def passes(self, share: Value, weak_share: Value, rows: Value, columns: Value) -> Value:
+    def passes(self, rows: Value, columns: Value) -> Value:
         """`rows` and `columns` count the results that lie inside the image."""
+        share, weak_share = (self._table[2 * self._channels + n] for n in range(2))
         magnitudes, squares = (
             [fold_lanes(total.get(), add) for total in totals]
             for totals in (self._magnitudes, self._squares)
         )
-        tile_norm = sum(squares, fold_lanes(self._border_squares.get(), add)).intrinsic("sqrt")
+        peak = fold_lanes(self._peak.get(), Value.at_least)
+        tile_norm = (fold_lanes(self._tile_squares.get(), add) + peak).intrinsic("sqrt")
         tests = []
         for (top, left), magnitude, square in zip(self._corners, magnitudes, squares, strict=True):
             norm = square.intrinsic("sqrt")

@@ -10,7 +10,7 @@ from onnxjit.codegen.position import Position, Step, steps
 from onnxjit.codegen.terms import TARGET, Access
 from onnxjit.codegen.values import Pointer, Value
 from onnxjit.cpu.convolutions.winograd import BLOCKWISE, COLLECT, PLAIN, SPREAD
-from onnxjit.cpu.convolutions.winograd_guard import TileGuard
+from onnxjit.cpu.convolutions.winograd_guard import MAX_SEQUENTIAL_CHANNELS, TileGuard
 from onnxjit.cpu.convolutions.winograd_transforms import (
     TAPS,
     transform_input_line,
@@ -18,7 +18,7 @@ from onnxjit.cpu.convolutions.winograd_transforms import (
     transform_tile,
 )
 from onnxjit.cpu.kernel import KernelWriter, Phase, template
-from onnxjit.cpu.products.depth import MAX_SEQUENTIAL_TERMS
+from onnxjit.cpu.products.conditioning import MAX_SEQUENTIAL_TERMS
 from onnxjit.cpu.products.micro_kernel import Level, multiply
 from onnxjit.cpu.products.panels import PanelProduct, cut_rows
 from onnxjit.cpu.products.rules import part
@@ -47,23 +47,19 @@ class _InputTransform:
         parameters = (Address(INT64), Address(FLOAT32), Address(FLOAT32), INT64, INT64)
         with Builder(module, self.name, parameters, INT64) as code:
             addresses, guard_table, transformed, rows, columns = code.arguments
-            guard, span = TileGuard(code, self.side), self.side + 2
+            guard, span = TileGuard(code, self.side, self.channels, guard_table), self.side + 2
             for step in steps(code, self.channels, code.target.lanes(FLOAT32)):
-
-                def load(start: Pointer) -> Value:
-                    return (start + step.start).load(step.lanes, step.mask)
-
                 pixels = [
-                    [load(addresses[i * span + j].as_pointer(FLOAT32)) for j in range(span)]
-                    for i in range(span)
+                    (addresses[n].as_pointer(FLOAT32) + step.start).load(step.lanes, step.mask)
+                    for n in range(span**2)
                 ]
-                guard.add(pixels, load(guard_table))
-                for j, column in enumerate(transform_tile(transform_input_line, pixels)):
+                tile = [pixels[start : start + span] for start in range(0, span**2, span)]
+                guard.add(tile, step)
+                for j, column in enumerate(transform_tile(transform_input_line, tile)):
                     for i, value in enumerate(column):
                         place = (i * span + j) * self.place_stride
                         (transformed + (place + step.start)).store(value)
-            share, weak_share = (guard_table[self.channels + n] for n in range(2))
-            with code.when(guard.passes(share, weak_share, rows, columns)):
+            with code.when(guard.passes(rows, columns)):
                 code.leave(1)
             self._pass_if_blank(code, addresses)
 
@@ -166,7 +162,9 @@ class _Blockwise:
         level = dims.minimum(dims.round_up(needed, threads), tiles * 2 // _LEAST_BLOCK_TILES)
         blocks, height, heights = cut_rows(tiles, dims.maximum(needed, level), 1, self.most)
         depth = [Level(self.channels, 1)]
-        product = PanelProduct(writer, phase, PLAIN, self.width, depth, heights)
+        product = PanelProduct(
+            writer, phase, PLAIN, self.width, depth, heights, MAX_SEQUENTIAL_CHANNELS
+        )
         spread = phase.memory(FLOAT32, self.places * self.spread_stride)
         sums = phase.memory(FLOAT32, self.places * self.sums_stride)
         lefts, verdicts = phase.memory(INT64, self.most), phase.memory(INT64, self.most)

@@ -1,4 +1,4 @@
-"""What weights must be like before a shortcut may multiply by them.
+"""The bound on a sum's error, and what weights must be like before a shortcut may take them.
 
 A shortcut mixes the terms of a sum, so its error follows the largest of them. That is harmless
 only if every result also has many terms of a fair size. The weights' share in this is measured
@@ -17,6 +17,9 @@ from onnxjit.runtime.dtypes import Array
 # No result may be off by more than this share of the sum of the magnitudes of its own terms.
 TOLERANCE = 1e-5
 ROUNDING = 2.0**-24
+# Equal terms all round the same way, so a float32 sum of n of them may be off by 2.2e-8 * n of
+# itself. A longer sum is cut into pieces, each of which starts from zero.
+MAX_SEQUENTIAL_TERMS = 384
 # Stronger weights earn no more trust, since single large terms then set the worst error.
 MAX_STRENGTH = 27 / 64
 # A sum of this many terms is not made tiny by a chance run of small weights.
@@ -42,6 +45,8 @@ class Conditioning:
 
     channel_scales: Array
     column_scales: Array
+    # For each channel, the largest mean square that its balanced weights have in any column.
+    channel_peaks: Array
     # The mean magnitude of the balanced weights at one tap, up to MAX_STRENGTH.
     strength: float
     # Weights that do not count: those smaller than chance explains, and whole numbers, whose sums
@@ -52,7 +57,8 @@ class Conditioning:
 @np.errstate(all="ignore")
 def measure(weights: Array) -> Conditioning | Declined:
     """`weights` are float32, as [taps, channels, columns]."""
-    channel_scales, column_scales = _find_scales(weights)
+    squares = np.einsum("tcf,tcf->cf", weights, weights, dtype=np.float64) / len(weights)
+    channel_scales, column_scales = _find_scales(squares)
     live_channels, live_columns = channel_scales != 0, column_scales != 0
     if not (
         live_columns.any()
@@ -61,6 +67,8 @@ def measure(weights: Array) -> Conditioning | Declined:
         and column_scales.max() <= _MAX_COLUMN_SCALE
     ):
         return Declined("the weights are zero, extreme or not finite")
+    squares *= np.square(inverse(column_scales))
+    peaks = squares.max(axis=1) * np.square(inverse(channel_scales))
     channel_scales, column_scales = channel_scales.astype("f4"), column_scales.astype("f4")
     strength, weak_count, count = MAX_STRENGTH, 0, len(weights) * np.count_nonzero(live_channels)
     floor = (np.arange(count, dtype=np.float32) - _CHANCE_COUNT) / np.float32(
@@ -82,15 +90,14 @@ def measure(weights: Array) -> Conditioning | Declined:
         too_small = (sizes < means.mean(axis=1, keepdims=True) * floor).any(axis=0)
         weak_count = max(weak_count, int(np.flatnonzero(too_small).max(initial=-1)) + 1)
         strength = float(means.min(initial=strength))
-    return Conditioning(channel_scales, column_scales, strength, weak_count)
+    return Conditioning(channel_scales, column_scales, peaks, strength, weak_count)
 
 
 def inverse(scales: Array) -> Array:
     return np.divide(1, scales, out=np.zeros_like(scales), where=scales != 0)
 
 
-def _find_scales(weights: Array) -> tuple[Array, Array]:
-    squares = np.einsum("tcf,tcf->cf", weights, weights, dtype=np.float64) / len(weights)
+def _find_scales(squares: Array) -> tuple[Array, Array]:
     channels, columns = squares.shape
     column_scales = _power_near_root(squares.mean(axis=0))
     channel_scales = _power_near_root(squares @ np.square(inverse(column_scales)) / columns)

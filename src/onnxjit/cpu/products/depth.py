@@ -6,18 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxjit.codegen.builder import Builder
-from onnxjit.cpu.products.micro_kernel import Arithmetic, Level
+from onnxjit.cpu.products.micro_kernel import Level
 from onnxjit.cpu.products.rules import part
 from onnxjit.ir import dims, views
 from onnxjit.ir.dims import Dim
 from onnxjit.passes.layout import strides, typical
-from onnxjit.runtime.dtypes import FLOAT32
 
 # Cutting a depth that only just overflows costs more than it saves.
 _TOLERATED_EXCESS = 1.6
-# Equal terms all round the same way, so a float32 sum of n of them may be off by 2.2e-8 * n of
-# itself. Each piece is summed from zero and then added to the others.
-MAX_SEQUENTIAL_TERMS = 384
 
 
 def depth_levels(offset: Dim, index: Sequence[Dim], shape: Sequence[Dim]) -> list[Level]:
@@ -43,13 +39,12 @@ class Piece:
 class Pieces:
     """Cuts one level. A piece has all of the levels inside it, and one count of those outside."""
 
-    def __init__(self, levels: Sequence[Level], arithmetic: Arithmetic, most_rows: int) -> None:
+    def __init__(self, levels: Sequence[Level], span: int, most_rows: int, limit: int) -> None:
+        """A piece has about `most_rows` rows of a panel, and never more than `limit`."""
         *self._outer, self._cut = levels
-        span = arithmetic.span
         whole = typical(dims.product(level.count for level in levels)) * span
         most_rows = whole if whole <= most_rows * _TOLERATED_EXCESS else most_rows
-        if arithmetic.total is FLOAT32:
-            most_rows = min(most_rows, MAX_SEQUENTIAL_TERMS)
+        most_rows = min(most_rows, limit)
         self._inner: list[Level] = []
         self._unit: Dim = span  # Rows of a panel for each count of the level that is cut.
         while self._outer and typical(self._unit * self._cut.count) <= most_rows:

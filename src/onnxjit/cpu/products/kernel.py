@@ -71,8 +71,9 @@ class _Product:
         blocks, height, heights = cut_rows(
             self.rows, self._count_blocks(), self.tile_rows, self.block_rows
         )
+        limit = self.writer.anchor.attrs["max_sequential_terms"]
         product = PanelProduct(
-            self.writer, phase, self.arithmetic, self.width, self.levels, heights
+            self.writer, phase, self.arithmetic, self.width, self.levels, heights, limit
         )
         shape = (*self.batch_shape, blocks, self.panels)
         vectors = dims.product(self.batch_shape) * self.panels * (self.width // self.lanes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -14,7 +15,7 @@ from onnxjit.cpu.products.depth import Piece, Pieces
 from onnxjit.cpu.products.micro_kernel import Arithmetic, Level, Tiles, multiply
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim
-from onnxjit.runtime.dtypes import UINT8
+from onnxjit.runtime.dtypes import FLOAT32, UINT8
 
 LINE = 64
 # A piece of a panel stays in the first-level cache while a block of rows passes over it, and the
@@ -40,6 +41,7 @@ class PanelProduct:
         width: int,
         levels: Sequence[Level],
         block_heights: Collection[int],
+        max_sequential_terms: int,
     ) -> None:
         self.writer, self.phase, self.arithmetic, self.width = writer, phase, arithmetic, width
         self.lanes = writer.target.lanes(arithmetic.total)
@@ -47,7 +49,9 @@ class PanelProduct:
         self.step_bytes = width * arithmetic.right.itemsize * arithmetic.span
         widened_bytes = arithmetic.total.itemsize if arithmetic.right.is_narrow else 0
         rows = _PIECE_BYTES // (width * (arithmetic.right.itemsize + widened_bytes))
-        self.pieces, self.most_tiles = Pieces(levels, arithmetic, rows), max(block_heights)
+        limit = max_sequential_terms if arithmetic.total is FLOAT32 else sys.maxsize
+        self.pieces = Pieces(levels, arithmetic.span, rows, limit)
+        self.most_tiles = max(block_heights)
         cuts = [Tiles(count, self.tile_rows) for count in block_heights]
         self.choices = {(n, dims.hint(self._fetches(cut))) for cut in cuts for n in cut.heights}
         # Several tiles share one widening of 16-bit weights.

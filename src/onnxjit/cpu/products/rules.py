@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from onnxjit import ir
 from onnxjit.cpu.kernel import LOWERING, Machine
+from onnxjit.cpu.products.conditioning import MAX_SEQUENTIAL_TERMS
 from onnxjit.cpu.products.micro_kernel import Arithmetic
 from onnxjit.cpu.products.narrow_weights import narrowed
 from onnxjit.ir import Tensor, dims, linear, views
@@ -50,6 +51,7 @@ def product(
     *,
     depth_rank: int = 1,
     arithmetic: Arithmetic | None = None,
+    max_sequential_terms: int = MAX_SEQUENTIAL_TERMS,
 ) -> Tensor:
     """Multiply [*batch, *rows, *depth] by [*batch, depth, columns]."""
     arithmetic = arithmetic or Arithmetic(left.dtype, left.dtype, left.dtype)
@@ -62,6 +64,7 @@ def product(
     attrs = {
         "depth_rank": depth_rank,
         "arithmetic": arithmetic,
+        "max_sequential_terms": max_sequential_terms,
         "threads": machine.settings.threads,
     }
     return node(PRODUCT, [left, pack(right, width)], arithmetic.total, shape, **attrs)
