@@ -38,3 +38,12 @@ def test_only_the_operand_and_the_result_are_rounded(layer, name, dtype):
     [y] = onnxjit.InferenceSession(model).run(None, {"x": x, "skip": skip})
     # Rounding after every step changes over a third of these.
     assert (y != exact((x + skip).astype(np.float64)).astype(dtype)).mean() < 0.02
+
+
+@pytest.mark.parametrize("name, dtype", [("float16", np.float16), ("bfloat16", ml_dtypes.bfloat16)])
+def test_a_factor_next_to_a_half_is_not_taken_for_gelu(name, dtype):
+    factor = np.nextafter(dtype(0.5), dtype(1))
+    constants = {"half": factor, "one": dtype(1), "root": dtype(2**0.5)}
+    model = parse(f"g ({name}[2] s) => (y) {{ {LAYERS['gelu'][0]} }}", 17, **constants)
+    [y] = onnxjit.InferenceSession(model).run(None, {"s": np.array([8, 16], dtype)})
+    assert y.tolist() == [16 * float(factor), 32 * float(factor)]

@@ -28,11 +28,13 @@ def recognize_gelu(tensor: Tensor, *, bits: int | None = None) -> Outcome:
     """Constants may differ only by their rounding: to `bits` of mantissa, or to the tensor's."""
     if not tensor.dtype.is_float:
         return None
-    tolerance = 2.0 ** (1 - bits) if bits else 3e-7 if tensor.dtype.bits == 32 else 1e-15
+    tight = 3e-7 if tensor.dtype.bits == 32 else 1e-15
+    # A half is exact in every type. A coefficient of the argument may join two rounded constants.
+    tolerance = 2.0**-bits if bits else tight
     nearby = _operands_within(tensor, 3)
     for curve in (each for each in nearby if each.op in _FORMS):
         for x in nearby:
-            if _matches(_polynomial(tensor, (x, curve)), {(1, 0): 0.5, (1, 1): 0.5}, tolerance):
+            if _matches(_polynomial(tensor, (x, curve)), {(1, 0): 0.5, (1, 1): 0.5}, tight):
                 primitive, argument = _FORMS[curve.op]
                 if not _matches(_polynomial(curve.inputs[0], (x,)), argument, tolerance):
                     return Declined(f"the argument of {curve.op} is not GELU's")
