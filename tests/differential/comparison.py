@@ -1,5 +1,8 @@
 """Decides whether a result is one that a right implementation could give."""
 
+from functools import cached_property
+from itertools import combinations
+
 import ml_dtypes
 import numpy as np
 
@@ -12,13 +15,16 @@ _CLOSE_ULP = 8
 # How many times its spread under noise an element may be off.
 _SPREADS = 4
 _NOISY_RUNS = (2, 6, 40)
+# What the oracle raises when rounding has changed a size or an index.
+_CHANGED = (oracle.Undefined, ValueError, IndexError)
 
 
 class Expectation:
     """The outputs of one call. The spread of each is worked out only if a result is not close."""
 
-    def __init__(self, case, call):
-        self._case, self._feed, self.values = case, case.feeds[call], case.values[call]
+    def __init__(self, case, call, *, wide_layers=()):
+        self._case, self._call, self._wide_layers = case, call, wide_layers
+        self.values = self._run() if wide_layers else case.values[call]
         self._precisions = oracle.precisions(case.model.graph, self.values)
         self._makers = {name: node for node in case.model.graph.node for name in node.output}
         self._noise, self._noisy, self._products = np.random.default_rng(0), [], {}
@@ -32,19 +38,42 @@ class Expectation:
             return f"{name} has the shape {list(got.shape)}, not {list(want.shape)}"
         with np.errstate(all="ignore"):
             wrong = self._wrong_elements(name, got)
+            for other in self._other_readings if wrong.any() else ():
+                if wrong.any() and other.values[name].dtype == want.dtype:
+                    wrong = wrong & other._wrong_elements(name, got)
         if not wrong.any():
             return None
         at = tuple(np.argwhere(wrong)[0].tolist())
         return f"{name}{list(at)} is {got[at]}, not {want[at]} ({wrong.sum()} of {got.size} differ)"
 
-    def has_settled_shapes(self):
+    def has_settled_shapes(self, *, under_noise=True):
         """Whether rounding leaves every size as it is. Otherwise no result could be judged."""
-        runs = self._noisy_runs(_NOISY_RUNS[-1])
-        return len(runs) == _NOISY_RUNS[-1] and all(
+        count = _NOISY_RUNS[-1] * under_noise
+        try:
+            readings = [self, *self._other_readings]
+        except _CHANGED:
+            return False
+        runs = [values for each in readings for values, _ in each._noisy_runs(count)]
+        return len(runs) == count * len(readings) and all(
             values[name].shape == self.values[name].shape
-            for values, _ in runs
+            for values in (*runs, *(each.values for each in readings))
             for name in self._makers
         )
+
+    @cached_property
+    def _other_readings(self):
+        """A layer that is spelled out in 16 bits may round each step, or only its result."""
+        layers = sorted(oracle.layers(self._case.model.graph))
+        return [
+            Expectation(self._case, self._call, wide_layers=chosen)
+            for count in range(len(layers), 0, -1)
+            for chosen in combinations(layers, count)
+        ]
+
+    def _run(self, noise=None, product_reach=1):
+        options = {"product_reach": product_reach, "wide_layers": self._wide_layers}
+        evaluator = Oracle(self._case.opset, noise, **options)
+        return evaluator.run(self._case.model.graph, self._case.feeds[self._call])
 
     def _precision(self, name):
         return self._precisions.get(name, BITWISE)
@@ -54,7 +83,7 @@ class Expectation:
         wrong = _differs(got, want, self._precision(name))
         if not wrong.any() or self._precision(name) == BITWISE:
             return wrong
-        if node.op_type in PRODUCTS and is_float(want.dtype):
+        if node.op_type in PRODUCTS and is_float(want.dtype) and not self._wide_layers:
             if name not in self._products:
                 self._products[name] = Product(node.op_type, *oracle.arguments(node, self.values))
             wrong = ~self._products[name].admits(got)
@@ -74,24 +103,24 @@ class Expectation:
         """
         for number in range(len(self._noisy), count):
             spreads = 1 if number % 2 else _SPREADS
-            noisy = Oracle(self._case.opset, self._noise, product_reach=1 / spreads)
             try:
-                self._noisy.append((noisy.run(self._case.model.graph, self._feed), spreads))
-            except (oracle.Undefined, ValueError, IndexError):
-                self._noisy.append(None)  # The noise has changed a size or an index.
+                self._noisy.append((self._run(self._noise, 1 / spreads), spreads))
+            except _CHANGED:
+                self._noisy.append(None)
         return [run for run in self._noisy[:count] if run]
 
 
 def _differs(got, want, precision):
     if not is_float(want.dtype):
         return np.asarray(got != want)
-    epsilon = float(ml_dtypes.finfo(want.dtype).eps) * (_CLOSE_ULP if want.itemsize > 2 else 1)
+    info, ulp = ml_dtypes.finfo(want.dtype), _CLOSE_ULP if want.itemsize > 2 else 1
     got, want = got.astype(np.float64), want.astype(np.float64)
     same = got == want
     if precision == BITWISE:
         same &= np.signbit(got) == np.signbit(want)
     if precision == ROUNDED:
-        same |= np.isfinite(want) & (np.abs(got - want) <= epsilon * np.abs(want))
+        unit = float(info.eps) * np.maximum(np.abs(want), float(info.tiny))
+        same |= np.isfinite(want) & (np.abs(got - want) <= ulp * unit)
     return np.asarray(~(same | (np.isnan(got) & np.isnan(want))))
 
 

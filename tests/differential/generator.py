@@ -24,8 +24,10 @@ def _can_be_judged(case):
         node.op_type in _SIZED_BY_DATA and precisions[node.output[0]] != oracle.BITWISE
         for node in graph.node
     )
-    calls = range(len(case.feeds))
-    return not is_at_risk or all(Expectation(case, call).has_settled_shapes() for call in calls)
+    return all(
+        Expectation(case, call).has_settled_shapes(under_noise=is_at_risk)
+        for call in range(len(case.feeds))
+    )
 
 
 def _draw(seed):

@@ -73,6 +73,17 @@ def arguments(node, scope):
     return inputs, {each.name: helper.get_attribute_value(each) for each in node.attribute}
 
 
+def mark_layer(nodes, dtype):
+    """Note in each step of a spelled-out layer the name and the type of the layer's result."""
+    for node in nodes:
+        node.doc_string = f"{nodes[-1].output[0]} {dtype}"
+
+
+def layers(graph):
+    inner = (layers(body) for node in graph.node for body in subgraphs(node))
+    return {node.doc_string for node in graph.node if node.doc_string}.union(*inner)
+
+
 def precisions(graph, values):
     """How closely each value must match: BITWISE, BUT_FOR_ZEROS, REORDERED or ROUNDED."""
 
@@ -105,8 +116,10 @@ def _reference(serialized, opset):
 
 
 class Oracle:
-    def __init__(self, opset, noise=None, *, product_reach=1):
-        self.opset, self.noise, self.product_reach = opset, noise, product_reach
+    def __init__(self, opset, noise=None, *, product_reach=1, wide_layers=()):
+        """The 16-bit layers in `wide_layers` compute in float32, as they do in ONNX Runtime."""
+        self.opset, self.noise = opset, noise
+        self.product_reach, self.wide_layers = product_reach, wide_layers
 
     def run(self, graph, given):
         """Every value of a graph."""
@@ -121,18 +134,26 @@ class Oracle:
         if node.op_type in ("If", "Loop", "Scan"):
             return getattr(self, f"_{node.op_type.lower()}")(scope, *inputs, **attributes)
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            if self.noise is None:
-                # Einsum's partial products and sums may be larger than any sum of its terms.
-                is_sum = _kind(node) in [*SUMS, "Einsum"]
-                specification.check(node.op_type, inputs, attributes, is_sum=is_sum)
-            dtype = inputs[0].dtype
-            if is_float(dtype) and node.op_type in PRODUCTS:
-                return [self._multiplied(Product(node.op_type, inputs, attributes))]
-            if not is_float(dtype) or _kind(node) not in ROUNDING:
-                results = self._compute(node, inputs, attributes)
-                return [self._any_zero(y) for y in results] if node.op_type in ANY_ZERO else results
-            wide = [self._widened(x, dtype, node) for x in inputs]
-            return [self._rounded(y, dtype, node) for y in self._compute(node, wide, attributes)]
+            if node.doc_string not in self.wide_layers:
+                return self._apply(node, inputs, attributes)
+            wide = [x.astype(np.float32) if is_float(x.dtype) else x for x in inputs]
+            [y] = self._apply(node, wide, attributes)
+            result, dtype = node.doc_string.split()
+            return [y.astype(dtype) if result in node.output else y]
+
+    def _apply(self, node, inputs, attributes):
+        if self.noise is None:
+            # Einsum's partial products and sums may be larger than any sum of its terms.
+            is_sum = _kind(node) in [*SUMS, "Einsum"]
+            specification.check(node.op_type, inputs, attributes, is_sum=is_sum)
+        dtype = inputs[0].dtype
+        if is_float(dtype) and node.op_type in PRODUCTS:
+            return [self._multiplied(Product(node.op_type, inputs, attributes))]
+        if not is_float(dtype) or _kind(node) not in ROUNDING:
+            results = self._compute(node, inputs, attributes)
+            return [self._any_zero(y) for y in results] if node.op_type in ANY_ZERO else results
+        wide = [self._widened(x, dtype, node) for x in inputs]
+        return [self._rounded(y, dtype, node) for y in self._compute(node, wide, attributes)]
 
     def _multiplied(self, product):
         if self.noise is None:

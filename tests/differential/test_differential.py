@@ -3,13 +3,13 @@ import pytest
 
 from onnxjit.ir import scalars
 from onnxjit.passes.rewrite import GENERAL
-from tests.differential import builds, shrinking, trial
+from tests.differential import builds, oracle, shrinking, trial
 from tests.differential.case import Case
 from tests.differential.generator import generate
 from tests.support import parse
 
 
-@pytest.mark.parametrize("seed", sorted(set(range(60)) - {8, 16, 24}))  # Those take Winograd.
+@pytest.mark.parametrize("seed", range(60))
 def test_random_graph(seed):
     assert trial.trial(seed).get("fault") is None
 
@@ -103,3 +103,16 @@ def test_a_size_that_noise_changes_excuses_nothing():
     assert expected.difference("y", np.array([[1]])) is None
     assert expected.difference("y", np.array([[7]]))
     assert expected.difference("y", np.array([[1, 1, 1]]))
+
+
+@pytest.mark.parametrize(
+    "is_layer, got, is_accepted",
+    [(False, 1, False), (True, 1, True), (True, 0, True), (True, 2, False)],
+)
+def test_a_16_bit_layer_has_two_readings_and_no_more(is_layer, got, is_accepted):
+    nodes = "a = Mul(x, x)  b = ReduceMean(a)  c = Sqrt(b)  y = Div(x, c)"
+    model = parse(f"m (float16[1] x) => (float16[1] y) {{ {nodes} }}")
+    if is_layer:
+        oracle.mark_layer(model.graph.node, "float16")
+    [expected] = trial.expectations(Case(model, [{"x": np.float16([300])}]))
+    assert (expected.difference("y", np.float16([got])) is None) == is_accepted

@@ -1,12 +1,15 @@
 """What the rewrite rules look for, spelled out as exporters do. About half are near misses."""
 
 import math
+from functools import wraps
 
+import ml_dtypes
 import numpy as np
 
 from tests.differential.graph import BF16, BOOL, F16, F32, FLOATS, I8, I64, INTEGERS, U8, is_fixed
 from tests.differential.moves import neural
 from tests.differential.moves.table import move
+from tests.differential.oracle import mark_layer
 
 
 class Spelling:
@@ -31,9 +34,27 @@ class Spelling:
         return x if self.either(True, False) else self.g.add("Neg", x)
 
 
+def _layer(spell):
+    """Mark the steps of a layer in 16 bits, so that the oracle can also read them as one."""
+
+    @wraps(spell)
+    def marked(g):
+        first = len(g.nodes)
+        y = spell(g)
+        if y.dtype in (F16, BF16):
+            mark_layer(g.nodes[first:], y.dtype)
+        return y
+
+    return marked
+
+
 @move(2, large=0)
+@_layer
 def gelu(g):
     x = g.pick(FLOATS)
+    # Whether twice the input overflows depends on the order of the three factors.
+    largest = float(ml_dtypes.finfo(F32 if x.dtype == F16 else x.dtype).max)
+    g.require(not any((np.isfinite(a) & (a.astype(float) > largest / 2)).any() for a in x.arrays))
     s = Spelling(g, x.dtype, 9)
     if g.chance(0.5):
         if g.chance(0.5):
@@ -63,6 +84,7 @@ def _rows(g):
 
 
 @move(2.5, large=2)
+@_layer
 def normalization(g):
     x = _rows(g)
     s, axes = Spelling(g, x.dtype, 8), g.one_of([-1], [-1], g.axes(x.rank))
@@ -83,6 +105,7 @@ def normalization(g):
 
 
 @move(2.5, large=2)
+@_layer
 def softmax(g):
     x = _rows(g)
     s, axes = Spelling(g, x.dtype, 7), g.one_of([-1], g.axes(x.rank))
@@ -115,6 +138,7 @@ def _mask(g, queries, keys):
 
 
 @move(3, large=14)
+@_layer
 def attention(g):
     dtype, (queries, keys, depth, value_depth) = g.one_of(F32, F32, F32, F32, F16, BF16), _heads(g)
     s, batch = Spelling(g, dtype, 3), [g.size((1, 2, 3)) for _ in range(g.randrange(3))]
