@@ -245,5 +245,5 @@ def test_independent_branches_do_not_multiply_plans():
     for bits in [*range(1 << count)] * 2:
         feed = {f"c{n}": np.array(bool(bits >> n & 1)) for n in range(count)}
         assert session.run(None, {"x0": np.array(0), **feed}) == [bits]
-    # At most eight plans start at each branch, against one for each of the 128 paths.
-    assert session.compilation_count <= 8 * count
+    # Four whole paths, and then each side of each branch once, against 128 paths.
+    assert session.compilation_count <= 4 + 2 * count

@@ -127,7 +127,7 @@ class _Sizes(Builder):
             self._match(data[number].convert(INT64), element)
             for symbol in dims.symbols(element):
                 value = self.symbol_value(symbol)
-                self.misses.append((value < 0) | (value >= ELEMENT_LIMIT))
+                self.misses.append((value < int(symbol.bounds[0])) | (value >= ELEMENT_LIMIT))
 
     def _match(self, actual: Value, expected: Dim) -> None:
         for symbol in dims.symbols(expected):

@@ -50,7 +50,9 @@ class RegionCompiler:
                 "inputs": trace.inputs,
                 "outputs": trace.outputs,
                 "following": trace.following,
+                "fractions": trace.fractions,
                 "facts": trace.facts,
+                "answers": trace.answers,
                 "guesses": {slot: Guess(x.dtype, hints(x.shape)) for slot, x in outputs},
             }
             if isinstance(device := trace.provider, DeviceProvider):

@@ -17,7 +17,7 @@ from onnxjit.runtime.workspace import Workspace
 if TYPE_CHECKING:
     from onnxjit.engine.planner import Planner
 
-# For each place where a stage starts. The one that was made first is dropped first.
+# For each place where a stage starts. The one that is tried last is dropped first.
 MOST_PLANS = 32
 _COMPILED = (CompiledRegion, DeviceRegion)
 
@@ -118,13 +118,18 @@ class Engine:
             run = link_device(stage, self._exported)
         else:
             run = linking.link_host(stage, self._exported)
+        run = linking.with_fractions(stage, run)
         pairs = zip(stages, [run, *self._runs.get(position, ())], strict=False)
-        # A stage in Python may serve every input, so compiled ones are tried first.
-        ordered = sorted(pairs, key=lambda pair: not isinstance(pair[0], _COMPILED))
+        ordered = sorted(pairs, key=lambda pair: _breadth(pair[0]))
         self.stages[position] = [each for each, _ in ordered]
-        self.regions[position] = regions
+        self.regions[position] = sorted(regions, key=lambda each: _breadth(each.stage))
         self._runs[position] = [each for _, each in ordered]
         return run
+
+
+def _breadth(stage: Stage) -> tuple[bool, int]:
+    """A stage that serves more inputs is slower, so it must not hide the others."""
+    return not isinstance(stage, _COMPILED), stage.generality
 
 
 _NONE: list[Run] = []

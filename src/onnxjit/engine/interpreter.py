@@ -14,10 +14,11 @@ from onnxjit.frontend.program import Apply
 from onnxjit.frontend.registry import UseHost
 from onnxjit.ir import Tensor, leaves
 from onnxjit.ir.evaluator import evaluate
-from onnxjit.ir.symbolic import NeedsValue
+from onnxjit.ir.symbolic import NeedsValue, exact_ratios
 from onnxjit.runtime import dtypes, forking
 from onnxjit.runtime.dtypes import Array
 from onnxjit.runtime.errors import InvalidGraph
+from onnxjit.runtime.readings import Reading
 
 _MOST_GRAPHS = 64
 # Beyond these sizes, the time to evaluate a graph is small beside that of moving the strings.
@@ -38,6 +39,9 @@ class _Source:
 
     def read_dims(self) -> Array:
         return self.read_exactly().astype(np.int64).astype(object)
+
+    def read_ratios(self, reading: Reading) -> Array:
+        return exact_ratios(self.read_exactly(), reading)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from onnxjit.engine.stages import Branch, Call, CompiledRegion, Function, Stage
 from onnxjit.frontend.graph import Recipe
 from onnxjit.runtime.errors import naming
 from onnxjit.runtime.linker import LinkedPlan
+from onnxjit.runtime.readings import as_fractions
 from onnxjit.runtime.values import Ready, in_native_form, single
 from onnxjit.runtime.workspace import Workspace
 
@@ -33,6 +34,20 @@ def link_region(stage: CompiledRegion, linked: LinkedPlan) -> Run:
         return following
 
     return run
+
+
+def with_fractions(stage: Stage, run: Run) -> Run:
+    """Make the inputs that hold another's floats as fractions, before `run` reads them."""
+    fractions = list(stage.fractions.items())
+
+    def run_with_fractions(values: Values, workspace: Workspace) -> int | None:
+        for slot, (source, reading) in fractions:
+            values[slot] = as_fractions(values[source], reading)
+            if values[slot] is None:
+                return None
+        return run(values, workspace)
+
+    return run_with_fractions if fractions else run
 
 
 def link_host(stage: Stage, exported: Container[int | None]) -> Run:

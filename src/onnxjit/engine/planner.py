@@ -12,7 +12,16 @@ from onnxjit.engine.interpreter import Interpreter
 from onnxjit.engine.linking import shapes_of
 from onnxjit.engine.stages import Branch, Call, Outline, Stage
 from onnxjit.frontend.extensions import CPU, Placement
-from onnxjit.frontend.facts import Declined, Deferred, Fact, Guess, Request
+from onnxjit.frontend.facts import (
+    MOST_VALUES,
+    Declined,
+    Deferred,
+    Fact,
+    Generality,
+    Guess,
+    Question,
+    Request,
+)
 from onnxjit.frontend.program import Apply, Jump, Loop, Move, Program, Step
 from onnxjit.ir.evaluator import evaluate
 from onnxjit.runtime.dtypes import Array
@@ -29,8 +38,12 @@ from onnxjit.runtime.values import in_native_form
 # Sizes to compile for before the first call: of the first axis, and of the others.
 _FIRST_GUESS = (1, 64)
 _SECOND_GUESS = (2, 224)
-# Past this many plans, a region ends at its first branch: n branches could need 2**n plans.
-_MOST_BRANCHING_PLANS = 8
+# Of the plans that start at one place, so many serve just the case that they were traced for.
+_SPECIAL_PLANS = 2
+# Past this many, the steps that vary are cut apart: n of them could need 2**n plans together.
+_WHOLE_PLANS = 4
+# A step that so many sets of shapes have sent to Python stays there, and is not traced for each.
+_MOST_DECLINED_SHAPES = 8
 
 
 class Planner:
@@ -41,12 +54,20 @@ class Planner:
         self._compile_region = compile_region
         self._facts = {slot: Fact(value.type.shape) for value, slot in program.inputs}
         self._plan_counts: Counter[int] = Counter()
+        self._declined_counts: Counter[int] = Counter()
+        self._answers: dict[Question, list[str]] = {}
+        self._isolates = False
         self._hosted: set[Step] = set()
 
     def learn(self, stages: Iterable[Stage]) -> None:
         """Take up what earlier traces found, in this process or another."""
         for stage in stages:
-            self._plan_counts[stage.position] += 1
+            (self._plan_counts if stage.facts else self._declined_counts)[stage.position] += 1
+            self._isolates |= stage.generality is Generality.ISOLATED
+            for question, answer in stage.answers.items():
+                known = self._answers.setdefault(question, [])
+                if answer not in known and len(known) <= MOST_VALUES:
+                    known.append(answer)
             for slot, fact in stage.facts.items():
                 self._facts[slot] = self._facts.get(slot, fact).meet(fact)
             if isinstance(stage, Call) and not stage.facts:
@@ -55,7 +76,9 @@ class Planner:
     def plan(self, position: int, values: Mapping[Any, Any]) -> Stage:
         found = self._compile(position, values, is_guess=False)
         stage = self._host_stage(position) if isinstance(found, Declined) else found
-        if found == Declined(is_general=False) and isinstance(stage, Call):
+        stage.generality = self._generality(position)
+        may_compile_others = self._declined_counts[position] < _MOST_DECLINED_SHAPES
+        if found == Declined(is_general=False) and may_compile_others and isinstance(stage, Call):
             known = {**values, **stage.constants} if stage.constants else values
             stage.shapes = shapes_of([known.get(slot) for slot in stage.inputs])
         self.learn([stage])
@@ -110,14 +133,21 @@ class Planner:
         # A region that took in the jump before it would be compiled once for each way in.
         if not (step.may_compile if isinstance(step, Apply) else position == 0):
             return Declined()
-        follows_branches = self._plan_counts[position] < _MOST_BRANCHING_PLANS
+        generality = self._generality(position)
         with naming():
             found = self._compile_region(
-                Request(position, values, self._facts, follows_branches, is_guess)
+                Request(position, values, self._facts, is_guess, generality, self._answers)
             )
         if isinstance(found, Stage):
             found.dead = self._dead(found.inputs, found.following)
         return found
+
+    def _generality(self, position: int) -> Generality:
+        """Once one place is cut apart, the places that this makes need not each find out again."""
+        count = self._plan_counts[position]
+        if self._isolates or count >= _WHOLE_PLANS:
+            return Generality.ISOLATED
+        return Generality.GENERAL if count >= _SPECIAL_PLANS else Generality.SPECIAL
 
     def _host_stage(self, position: int) -> Stage:
         program, step = self.program, self.program.steps[position]

@@ -65,7 +65,7 @@ def match_sizes(region: Region, arrays: Sequence[Any]) -> dict[Symbol, int] | No
     sizes: dict[Symbol, int] = {}
     for dim, value in pairs:
         for symbol in dims.symbols(dim):
-            sizes.setdefault(symbol, abs(value))
+            sizes.setdefault(symbol, value if symbol.bounds[0] < 0 else abs(value))
         if dims.substitute(dim, sizes) != value:
             return None
     holds = (_RELATIONS[relation](dims.substitute(x, sizes), 0) for x, relation in region.guards)

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from onnxjit.frontend.facts import Fact, Guess
+from onnxjit.frontend.facts import Fact, Generality, Guess, Question
 from onnxjit.frontend.graph import Recipe
 from onnxjit.runtime.dtypes import Array
 from onnxjit.runtime.plan import Plan
+from onnxjit.runtime.readings import Reading
 from onnxjit.runtime.signature import ValueInfo
 
 if TYPE_CHECKING:
@@ -37,7 +38,11 @@ class Stage:
     dead: Sequence[int] = ()  # Slots that nothing reads afterwards.
     origin: str = ""
     constants: dict[int, Array] = field(default_factory=dict)  # Those among the inputs.
+    # Inputs that hold the floats of another slot as fractions, and are made for each call.
+    fractions: dict[int, tuple[int, Reading]] = field(default_factory=dict)
+    generality: Generality = Generality.SPECIAL
     # What the trace learnt, for later traces.
+    answers: dict[Question, str] = field(default_factory=dict)
     facts: dict[int, Fact] = field(default_factory=dict)
     guesses: dict[int, Guess] = field(default_factory=dict)  # The outputs that it saw.
 

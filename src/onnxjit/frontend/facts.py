@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from onnxjit.runtime.dtypes import DType
 from onnxjit.runtime.errors import Detour
 
 Pattern = tuple[int | str | None, ...]
+# Something that a trace settles by looking at the call: a step's position, and what it asks there.
+Question = tuple[int, str]
+# A step that needs the exact value of an operand is compiled for so many. Then it runs in Python.
+MOST_VALUES = 3
+
+
+class Generality(enum.IntEnum):
+    """What a trace does about the questions whose answers have changed."""
+
+    SPECIAL = 0  # Nothing: it serves the case at hand.
+    GENERAL = 1  # Where an operator has code for every answer, it takes that.
+    ISOLATED = 2  # Any other step that varies also gets a region of its own.
 
 
 @dataclass(frozen=True)
@@ -31,8 +44,9 @@ class Request:
     position: int
     values: Mapping[int, Any]
     facts: Mapping[int, Fact]
-    follows_branches: bool = True
     is_guess: bool = False
+    generality: Generality = Generality.SPECIAL
+    answers: Mapping[Question, Sequence[str]] = field(default_factory=dict)  # Of earlier traces.
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,17 @@ import numpy as np
 
 from onnxjit.frontend.assumptions import Assumptions, Input
 from onnxjit.frontend.extensions import DeviceProvider, Provider
-from onnxjit.frontend.facts import Declined, Deferred, Fact, Guess, Pattern, Request
+from onnxjit.frontend.facts import (
+    Declined,
+    Deferred,
+    Fact,
+    Generality,
+    Guess,
+    Pattern,
+    Question,
+    Request,
+)
+from onnxjit.frontend.history import History
 from onnxjit.frontend.iteration import ENDLESS
 from onnxjit.frontend.ops.generators import zero_of
 from onnxjit.frontend.program import Apply, Jump, Loop, Move, Program, assignments
@@ -24,6 +34,7 @@ from onnxjit.ir.symbolic import MOST_ELEMENTS, NeedsValue
 from onnxjit.ir.tensor import topological
 from onnxjit.runtime.dtypes import BOOL, INT32, INT64, STRING
 from onnxjit.runtime.errors import Fail, InvalidArgument, OnnxJitError, naming
+from onnxjit.runtime.readings import READINGS, Reading
 
 
 @dataclass
@@ -34,16 +45,21 @@ class Trace:
     following: int  # The step that runs next.
     provider: Provider | None
     facts: dict[int, Fact]  # What was learnt about the inputs and outputs.
+    answers: dict[Question, str]
+    fractions: dict[int, tuple[int, Reading]]  # As in a `Stage`.
 
 
 def trace(program: Program, request: Request) -> Trace | Declined:
     """Trace as far as one native call can go."""
-    tracer = Tracer(program, request)
-    following = tracer.run(len(program.steps))
+    history = History(request)
+    while not history.is_settled:
+        tracer = Tracer(program, request, history)
+        following = tracer.run(len(program.steps))
+        history.is_settled = not history.is_outdated
     if not tracer.computes:
         return Declined(is_general=tracer.declines_any_size)
     if tracer.has_needless_guards:
-        tracer = Tracer(program, request)
+        tracer = Tracer(program, request, history)
         following = tracer.run(following)
     if tracer.scope.learn_equalities():
         following = tracer.run(following)
@@ -51,10 +67,10 @@ def trace(program: Program, request: Request) -> Trace | Declined:
 
 
 class Tracer:
-    def __init__(self, program: Program, request: Request) -> None:
-        self.program, self.request = program, request
+    def __init__(self, program: Program, request: Request, history: History) -> None:
+        self.program, self.request, self.history = program, request, history
         self.inputs: dict[int, Input] = {}
-        self.scope = Assumptions()
+        self.scope = Assumptions(history)
         self.assigned: MutableMapping[int, Tensor] = {}
         self.nodes: list[TracedNode] = []
         self._producers: dict[int, TracedNode | None] = {}
@@ -87,9 +103,11 @@ class Tracer:
         """Trace up to `end`, or until a step needs Python. Returns the step that comes next."""
         self.assigned, self.nodes, self._producers, self.computes = {}, [], {}, False
         position = self.request.position
+        self.history.begin_attempt()
         while position < end:
             before = len(self.scope.guards), self.scope.reads, len(self.inputs)
             node_count = len(self.nodes)
+            traced = position
             try:
                 position = self._trace_step(position)
             except (NeedsValue, UseHost):
@@ -105,18 +123,21 @@ class Tracer:
                 Origins(self.nodes).run_constant_checks()
                 error.args = (error.detail + self._name_inputs(position, error),)
                 raise
+            if self.history.isolates(traced):
+                break
+        self.history.enter(None)
         return position
 
     def _trace_step(self, position: int) -> int:
         step = self.program.steps[position]
         if isinstance(step, Jump) and not step.inputs:
             return position + step.distance
+        self.history.enter(position, may_generalize=not isinstance(step, Jump))
+        if self.history.isolates(position) and (self.computes or isinstance(step, Jump)):
+            raise NeedsValue
         with naming(step.origin):
             if isinstance(step, Jump):
-                if not self.request.follows_branches:
-                    raise NeedsValue
-                self._has_branched = True
-                return position + (1 if self.read(step.inputs[0]).dim() else step.distance)
+                return position + (1 if self._holds(self.read(step.inputs[0])) else step.distance)
             if isinstance(step, Move):
                 self.assigned.update(assignments(step, [self.read(s) for s in step.inputs]))
                 producers = [*map(self._producers.get, step.inputs)]
@@ -148,6 +169,14 @@ class Tracer:
         node = TracedNode(step.origin, [*map(self.read, slots)], [*found.values()], producers)
         self.nodes.append(node)
         self._producers.update(dict.fromkeys(found, node))
+
+    def _holds(self, condition: Tensor) -> bool:
+        reads, self._has_branched = self.scope.reads, True
+        holds = bool(condition.dim())
+        # Flags vary apart from each other, and waiting for each to change would cost plans.
+        if self.request.generality is Generality.ISOLATED and self.scope.reads != reads:
+            raise NeedsValue
+        return holds
 
     def _leave_gaps_to_cpu(
         self, step: Apply, device: DeviceProvider, results: Iterable[Tensor]
@@ -205,6 +234,7 @@ class Tracer:
             raise UseHost from None
         finally:
             self.assigned, self.computes = outer, computes
+            self.history.enter(position, may_generalize=True)
         if hoisted_checks and not (trips > 0 and (body.condition is None or condition.dim())):
             # They would run before the loop, and fail a call that never reaches them.
             empty = [zero_of(x.dtype).broadcast((0, *x.shape[1:])) for x in last.stacked]
@@ -241,15 +271,31 @@ class Tracer:
             live = {slot: live[slot] for _, slot in self.program.outputs if slot in live}
         else:
             for slot, tensor in live.items():
-                fact = _fact_of(tensor)
+                with self.scope.without_guards():  # A fact is only an expectation.
+                    fact = _fact_of(tensor)
                 facts[slot] = self.request.facts.get(slot, fact).meet(fact)
+        read, fractions = dict(self.inputs), {}
+        for slot, each in self.inputs.items():
+            for reading, made in each.fractions.items():
+                # No step has a negative slot.
+                number = -1 - slot * len(READINGS) - [*READINGS].index(reading)
+                read[number], fractions[number] = made, (slot, reading)
         inputs = []
-        for each in self.inputs.values():
+        for each in read.values():
             inputs.append(RegionInput(each.placeholder(), each.sizes, each.elements, each.exact))
             # The graph may outlive this call; the caller's arrays should not.
             each.value = Guess(each.dtype, each.value.shape)
         region = Region(inputs, self.scope.guards.keys(), list(live.values()), self.nodes)
-        return Trace(region, list(self.inputs), list(live), following, self._provider, facts)
+        return Trace(
+            region,
+            [*read],
+            [*live],
+            following,
+            self._provider,
+            facts,
+            self.history.answers,
+            fractions,
+        )
 
 
 def _fact_of(tensor: Tensor) -> Fact:

@@ -5,10 +5,13 @@ A remainder is written `a - b * (a // b)`, so splitting an index and joining it 
 
 `==` compares structure and never adds a guard: it means "known to be equal". The ordering
 operators, and `same`, answer from the symbols' hints and record a guard that keeps the answer true.
+Where every answer is valid, use `indicator`, `is_zero`, `pick_minimum` and `pick_maximum`: they
+do the same while the answers hold steady, and give an expression once those keep changing.
 """
 
 from __future__ import annotations
 
+import enum
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -19,23 +22,46 @@ from typing import Any, Literal, Protocol, TypeAlias
 Relation = Literal[">=", "==", "!="]
 
 
+class Reach(enum.Enum):
+    """Whose answers must have varied for a choice to take the code that serves every answer.
+
+    The less that code costs, the wider the reach: each choice that waits may cost one more plan.
+    """
+
+    ITSELF = enum.auto()
+    STEP = enum.auto()
+    REGION = enum.auto()
+
+
 class Scope(Protocol):
     def assume(self, expression: Expression, relation: Relation) -> None:
         """Record that `expression relation 0` must hold."""
 
+    def specializes(self, question: object, answer: object, reach: Reach) -> bool:
+        """Whether to compile for this answer alone. If not, the caller must serve every answer."""
+
+    def pin(self, question: object, value: object) -> None:
+        """Announce a guard on one value out of many. Leaves the trace if there were too many."""
+
 
 class Symbol:
-    """An integer that is never negative, and is below `extent` if that is given."""
+    """An integer from `lowest` on, and below `extent` if that is given."""
 
     def __init__(
-        self, text: str, *, hint: int = 0, scope: Scope | None = None, extent: Dim | None = None
+        self,
+        text: str,
+        *,
+        hint: int = 0,
+        scope: Scope | None = None,
+        extent: Dim | None = None,
+        lowest: int = 0,
     ) -> None:
         self.text = text
         self.hint = hint
         self.scope = scope
         self.extent = extent
         self.bounds: tuple[float, float] = (
-            0,
+            lowest,
             math.inf if extent is None else max(0, bounds(extent)[1] - 1),
         )
         self.symbols = frozenset([self])
@@ -385,11 +411,15 @@ def hint(dim: Dim) -> int:
 # Decisions, which record guards
 
 
-def _assume(expression: Expression, relation: Relation) -> None:
+def _scope(expression: Expression) -> Scope:
     scopes = [symbol.scope for symbol in expression.symbols]
     if scopes[0] is None or None in scopes:
         raise TypeError(f"cannot branch on the index {expression}; use minimum or maximum")
-    scopes[0].assume(expression, relation)
+    return scopes[0]
+
+
+def _assume(expression: Expression, relation: Relation) -> None:
+    _scope(expression).assume(expression, relation)
 
 
 def _decide_not_negative(dim: Dim) -> bool:
@@ -420,5 +450,64 @@ def same(left: Dim, right: Dim) -> bool:
 def pin(dim: Dim) -> int:
     """Return `dim` as an int. The plan then serves this value only, so avoid it for sizes."""
     value = hint(dim)
+    if isinstance(dim, Expression):
+        _scope(dim).pin(dim, value)
     same(dim, value)
     return value
+
+
+def any_not_negative(*dims: Dim) -> bool:
+    """An `or` under one guard, which does not care which of `dims` makes it true."""
+    return any(bounds(dim)[0] >= 0 for dim in dims) or reduce(maximum, dims) >= 0
+
+
+# Decisions that give way to an expression where their guards keep failing
+
+
+def specializes(dim: Dim, answer: object, reach: Reach, question: str = "") -> bool:
+    """Whether to branch on `dim`, which gives `answer` in this call, or to serve every answer.
+
+    `question` identifies the choice within its operator, where `dim` may not. An answer of None
+    says that this call could go either way.
+    """
+    if not isinstance(dim, Expression):
+        return True
+    return _scope(dim).specializes(question or dim, answer, reach)
+
+
+def _branches_on_sign(dim: Dim, reach: Reach = Reach.REGION) -> bool:
+    low, high = bounds(dim)
+    return low >= 0 or high < 0 or specializes(dim, hint(dim) >= 0, reach)
+
+
+def indicator(dim: Dim, reach: Reach = Reach.REGION) -> Dim:
+    """1 if `dim` is 0 or more, and otherwise 0."""
+    if _branches_on_sign(dim, reach):
+        return int(dim >= 0)
+    return minimum(maximum(dim + 1, 0), 1)
+
+
+def is_zero(dim: Dim, reach: Reach = Reach.REGION, question: str = "") -> Dim:
+    """1 if `dim` is 0, and otherwise 0."""
+    low, high = bounds(dim)
+    if low > 0 or high < 0 or specializes(dim, hint(dim) == 0, reach, question):
+        return int(same(dim, 0))
+    return maximum(1 - maximum(dim, -dim), 0)
+
+
+def choose(condition: Dim, chosen: Dim, otherwise: Dim) -> Dim:
+    """Select by a `condition` that is 1 or 0."""
+    return otherwise + condition * (chosen - otherwise)
+
+
+def pick_maximum(left: Dim, right: Dim) -> Dim:
+    """The larger side itself if it can, which keeps later sizes simpler than `maximum` would."""
+    if _branches_on_sign(left - right):
+        return left if left >= right else right
+    return maximum(left, right)
+
+
+def pick_minimum(left: Dim, right: Dim) -> Dim:
+    if _branches_on_sign(right - left):
+        return left if left <= right else right
+    return minimum(left, right)

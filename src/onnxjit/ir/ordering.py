@@ -7,6 +7,7 @@ import numpy as np
 from onnxjit.ir.dims import Dim, hint, product
 from onnxjit.ir.reductions import kept_shape
 from onnxjit.ir.tensor import Primitive, Role, Tensor, node
+from onnxjit.ir.views import can_supply
 from onnxjit.runtime.dtypes import INT64, Array
 from onnxjit.runtime.errors import InvalidArgument, Unsupported
 
@@ -45,7 +46,7 @@ def arg_reduce(
     _check_ordered(x)
     axis = x.axis(axis)
     shape = x.shape[:axis] + x.shape[axis + 1 :]
-    if x.shape[axis] < 1 and product(shape) > 0:
+    if not can_supply(x.shape[axis], product(shape)):
         raise InvalidArgument(f"cannot choose an element from the empty axis {axis} of {x}")
     result = node(ARG_REDUCE, [x], INT64, shape, axis=axis, largest=largest, last=last)
     return result.reshape(kept_shape(x.shape, (axis,))) if keepdims else result

@@ -25,11 +25,11 @@ class Ratio:
     """A float. Unless `denominator` is a power of two, it has been rounded once."""
 
     numerator: Dim
-    denominator: int = 1
+    denominator: Dim = 1
 
     @property
     def is_exact(self) -> bool:
-        return self.denominator.bit_count() == 1
+        return isinstance(self.denominator, int) and self.denominator.bit_count() == 1
 
 
 def _ratio(value: Any) -> Ratio:
@@ -42,10 +42,17 @@ def _ratio(value: Any) -> Ratio:
     return _checked(*Fraction(value).as_integer_ratio())
 
 
-def _checked(numerator: Dim, denominator: int) -> Ratio:
+def _checked(numerator: Dim, denominator: Dim) -> Ratio:
     if not (denominator < _LIMIT and -_LIMIT < numerator < _LIMIT):
         raise Inexact
     return Ratio(numerator, denominator)
+
+
+def truncated(dividend: Dim, divisor: Dim) -> Dim:
+    """Divide by a positive number, and round toward zero."""
+    if divisor == 1:
+        return dividend
+    return dims.choose(dims.indicator(dividend), dividend // divisor, -(-dividend // divisor))
 
 
 def apply(tensor: Tensor, *operands: Any) -> Ratio | Dim:
@@ -57,7 +64,7 @@ def apply(tensor: Tensor, *operands: Any) -> Ratio | Dim:
     ):
         raise Inexact
     if op is casts.CAST and tensor.dtype.is_integer:
-        return top // bottom if top >= 0 else -(-top // bottom)
+        return truncated(top, bottom)
     if op in (scalars.FLOOR, scalars.CEIL):
         return Ratio((dims.floordiv if op is scalars.FLOOR else dims.ceildiv)(top, bottom))
     if not all(each.is_exact for each in (a, *others)) or not tensor.dtype.is_float:
@@ -70,7 +77,7 @@ def apply(tensor: Tensor, *operands: Any) -> Ratio | Dim:
     if op is scalars.MULTIPLY:
         return _checked(top * b.numerator, bottom * b.denominator)
     if op is scalars.DIVIDE:
-        if not isinstance(b.numerator, int) or b.numerator < 1:
+        if b.numerator < 1:
             raise Inexact
         return _checked(top * b.denominator, bottom * b.numerator)
     other = b.numerator * bottom * (1 if op is scalars.ADD else -1)

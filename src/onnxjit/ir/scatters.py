@@ -9,6 +9,7 @@ import numpy as np
 from onnxjit.ir import leaves
 from onnxjit.ir.dims import Dim
 from onnxjit.ir.tensor import Primitive, Role, Tensor, node
+from onnxjit.ir.views import can_supply
 from onnxjit.runtime.dtypes import INT64, Array
 from onnxjit.runtime.errors import Fail, InvalidGraph, Unsupported
 
@@ -51,7 +52,7 @@ def scatter(
         raise Unsupported(f"{combine} is not defined on {x.dtype}")
     entries = function(*leaves.axis_indices(updates.shape))
     for axis, entry in enumerate(entries):
-        if isinstance(entry, Tensor) and x.shape[axis] < 1 and updates.size > 0:
+        if isinstance(entry, Tensor) and not can_supply(x.shape[axis], updates.size):
             raise Fail(f"cannot write elements to the empty axis {axis} of {x}")
     positions = [e.cast(INT64).broadcast(updates.shape) for e in entries if isinstance(e, Tensor)]
     target = tuple(None if isinstance(entry, Tensor) else entry for entry in entries)

@@ -10,18 +10,21 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import isfinite
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from onnxjit.ir import casts, dims, evaluator, leaves, ratios, reductions, scalars, views
 from onnxjit.ir.dims import Dim, Expression
+from onnxjit.ir.ratios import Ratio
 from onnxjit.ir.tensor import Primitive, Tensor, is_modest, topological
 from onnxjit.runtime.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array
 from onnxjit.runtime.errors import Detour, InvalidArgument
+from onnxjit.runtime.readings import MOST_ELEMENTS as MOST_ELEMENTS
+from onnxjit.runtime.readings import READINGS, Reading
 
 T = TypeVar("T")
-MOST_ELEMENTS = 128
 
 
 class NeedsValue(Detour):
@@ -34,6 +37,9 @@ class Source(Protocol):
     def read_dims(self) -> Array:
         """The integers as an object array of `Dim`s."""
 
+    def read_ratios(self, reading: Reading) -> Array:
+        """The floats as an object array of `Ratio`s."""
+
     def read_exactly(self) -> Array:
         """The elements, under a guard on every one."""
 
@@ -45,9 +51,44 @@ def only(tensor: Tensor, values: Sequence[T]) -> T:
 
 
 def read_dims(tensor: Tensor) -> list[Dim]:
-    if tensor.foldable or tensor.dtype not in (INT32, INT64, BOOL):
+    if tensor.foldable and not tensor.dtype.is_float:
         return [int(value) for value in read_array(tensor).flat]
+    if tensor.dtype not in (INT32, INT64, BOOL):
+        return [ratios.truncated(x.numerator, x.denominator) for x in read_ratios(tensor, "whole")]
     return list(_read_symbolic(tensor).flat)
+
+
+def read_ratios(tensor: Tensor, reading: Reading) -> list[Ratio]:
+    """The elements in row-major order, as fractions that are symbolic where they can be."""
+    values = list(_read_ratios(tensor, reading).flat)
+    for value in values:
+        if not isinstance(value, Ratio):
+            raise InvalidArgument(f"expected a positive and finite size or scale, and got {value}")
+    return values
+
+
+def _read_ratios(tensor: Tensor, reading: Reading) -> Array:
+    if tensor.foldable:
+        return exact_ratios(read_array(tensor), reading)
+    if tensor.op is leaves.INPUT:
+        return tensor.attrs["source"].read_ratios(reading)
+    if tensor.op in (views.VIEW, views.RESHAPE, views.CONCAT) and _is_small_and_static(tensor):
+        assert tensor.op.evaluate is not None
+        moved = tensor.op.evaluate(tensor, *(_read_ratios(x, reading) for x in tensor.inputs))
+        return np.broadcast_to(moved, views.hints(tensor.shape))
+    if not tensor.dtype.is_float:
+        raise NeedsValue
+    return exact_ratios(_read_symbolic(tensor), reading)
+
+
+def exact_ratios(array: Array, reading: Reading) -> Array:
+    """An object array with a `Ratio` in place of each finite number."""
+
+    def convert(value: Any) -> Any:
+        is_number = not isinstance(value, Ratio) and isfinite(value)
+        return Ratio(*READINGS[reading](value)) if is_number else value
+
+    return _map(convert, array.astype(object))
 
 
 def read_array(tensor: Tensor) -> Array:
@@ -62,6 +103,8 @@ def read_array(tensor: Tensor) -> Array:
         if not is_modest(tensor, tensor.seed_size):
             raise InvalidArgument(f"{tensor} is too large for an operand that gives sizes or axes")
         return evaluator.evaluate([tensor])[0]
+    if tensor.dtype.is_float:
+        raise NeedsValue
     values = _read_symbolic(tensor)
     return np.array([dims.pin(v) for v in values.flat], tensor.dtype.numpy).reshape(values.shape)
 
@@ -69,9 +112,8 @@ def read_array(tensor: Tensor) -> Array:
 def _truncating_divide(a: Dim, b: Dim) -> Dim:
     if dims.same(b, 0):
         raise NeedsValue
-    if b < 0:
-        a, b = -a, -b
-    return a // b if a >= 0 else -(-a // b)
+    sign = 2 * dims.indicator(b) - 1
+    return ratios.truncated(a * sign, b * sign)
 
 
 _ELEMENT_WISE: dict[Primitive, Callable[..., Any]] = {
@@ -84,15 +126,15 @@ _ELEMENT_WISE: dict[Primitive, Callable[..., Any]] = {
     scalars.MAXIMUM: dims.maximum,
     scalars.NEGATE: operator.neg,
     scalars.ABS: lambda a: dims.maximum(a, -a),
-    scalars.EQUAL: lambda a, b: int(dims.same(a, b)),
-    scalars.LESS: lambda a, b: int(a < b),
-    scalars.LESS_EQUAL: lambda a, b: int(a <= b),
-    scalars.WHERE: lambda condition, a, b: a if condition else b,
+    scalars.EQUAL: lambda a, b: dims.is_zero(a - b),
+    scalars.LESS: lambda a, b: dims.indicator(b - a - 1),
+    scalars.LESS_EQUAL: lambda a, b: dims.indicator(b - a),
+    scalars.WHERE: dims.choose,
 }
 _LOGICAL: dict[Primitive, Callable[..., Any]] = {
-    scalars.AND: operator.and_,
-    scalars.OR: operator.or_,
-    scalars.XOR: operator.xor,
+    scalars.AND: dims.minimum,
+    scalars.OR: dims.maximum,
+    scalars.XOR: lambda a, b: dims.maximum(a - b, b - a),
     scalars.NOT: lambda a: 1 - a,
 }
 _MOVES = (views.VIEW, views.RESHAPE, views.CONCAT, views.PAD, views.GATHER)
@@ -133,7 +175,7 @@ def _read_symbolic(root: Tensor) -> Array:
         return root.attrs["source"].read_dims()
     order = topological([root], lambda x: x.foldable or not _is_readable(x))
     # Decide before computing anything, so that a failure leaves no needless guard behind.
-    if root.dtype.is_float or not all(map(_is_readable, order)):
+    if not all(map(_is_readable, order)):
         raise NeedsValue
     values: dict[Tensor, Array] = {}
     for tensor in order:
@@ -182,7 +224,7 @@ def _compute(tensor: Tensor, inputs: list[Array]) -> Any:
         return fold.reduce(inputs[0], tensor.attrs["axes"], initial=start)
     if op is casts.CAST:
         function: Callable[..., Any] = (
-            (lambda a: int(bool(a))) if tensor.dtype is BOOL else lambda a: a
+            (lambda a: 1 - dims.is_zero(a)) if tensor.dtype is BOOL else lambda a: a
         )
     else:
         function = _ELEMENT_WISE.get(op) or _LOGICAL[op]

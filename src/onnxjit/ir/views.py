@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from itertools import accumulate, takewhile
 from typing import Any
 
@@ -125,10 +126,15 @@ def reindex(
     if not positions:
         return view(x, shape, [entry for entry in entries if not isinstance(entry, Tensor)])
     for axis, entry in enumerate(entries):
-        if isinstance(entry, Tensor) and x.shape[axis] < 1 and product(shape) > 0:
+        if isinstance(entry, Tensor) and not can_supply(x.shape[axis], product(shape)):
             raise Fail(f"cannot take elements from the empty axis {axis} of {x}")
     source = tuple(None if isinstance(entry, Tensor) else entry for entry in entries)
     return node(GATHER, [x, *positions], x.dtype, shape, source=source)
+
+
+def can_supply(size: Dim, count: Dim) -> bool:
+    """Whether `count` elements can be chosen, with repeats, from an axis of `size`."""
+    return dims.any_not_negative(size - 1, -count)
 
 
 def take(x: Tensor, positions: Tensor, axis: int) -> Tensor:
@@ -153,8 +159,8 @@ def slice_axis(x: Tensor, axis: int, start: Dim, size: Dim, step: Dim = 1) -> Te
     ends = (start, start + (size - 1) * step)
     evident = step == 1 and dims.bounds(start)[0] >= 0
     if not (evident and dims.known_at_most(start + size, x.shape[axis])):
-        fits = size >= 0 and (size < 1 or all(0 <= end < x.shape[axis] for end in ends))
-        if not fits:
+        margin = reduce(dims.minimum, [*ends, *(x.shape[axis] - 1 - end for end in ends)])
+        if size < 0 or not dims.any_not_negative(-size, margin):
             raise Fail(
                 f"cannot take {hint(size)} elements from {hint(start)} on axis {axis} of {x}"
             )
@@ -168,11 +174,24 @@ def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
     for axis in range(-max(map(len, shapes)), 0):
         sizes = [shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1]
         size = max(sizes, key=lambda dim: (hint(dim) != 1, isinstance(dim, int)), default=1)
-        if any(hint(other) != 1 and not same(other, size) for other in sizes):
+        either = len(set(sizes)) > 1 and [x for x in sizes if _may_be_either(x, size, axis)]
+        if either and not isinstance(size, int):
+            size = reduce(dims.maximum, sizes) * reduce(dims.minimum, [*sizes, 1])
+        if not all(_fits(x, size) if either else hint(x) == 1 or same(x, size) for x in sizes):
             listed = " and ".join(str(list(hints(shape))) for shape in shapes)
             raise Fail(f"the shapes {listed} do not broadcast")
         result.append(size)
     return tuple(result)
+
+
+def _may_be_either(size: Dim, target: Dim, axis: int) -> bool:
+    """Whether `size` has been stretched in some calls and not in others."""
+    stretched = None if hint(target) == 1 else hint(size) == 1
+    return not dims.specializes(size, stretched, dims.Reach.STEP, f"stretches {size} at {axis}")
+
+
+def _fits(size: Dim, target: Dim) -> bool:
+    return same(dims.minimum(*(dims.maximum(x, -x) for x in (size - 1, size - target))), 0)
 
 
 def broadcast(x: Tensor, shape: Sequence[Dim]) -> Tensor:
@@ -181,10 +200,18 @@ def broadcast(x: Tensor, shape: Sequence[Dim]) -> Tensor:
         return x
     index, source = leaves.axis_indices(shape), []
     for axis, size in enumerate(x.shape, len(shape) - x.rank):
-        stretched = size == 1 or (axis >= 0 and hint(size) != hint(shape[axis]))
-        if axis < 0 or not same(size, 1 if stretched else shape[axis]):
+        target = shape[axis] if axis >= 0 else None
+        if target is None:
+            fits = False
+        elif size != target and _may_be_either(size, target, axis - len(shape)):
+            fits = _fits(size, target)
+            source.append(dims.minimum(index[axis], dims.maximum(size - 1, 0)))
+        else:
+            stretched = size == 1 or hint(size) != hint(target)
+            fits = same(size, 1 if stretched else target)
+            source.append(0 if stretched else index[axis])
+        if not fits:
             raise Fail(f"cannot broadcast {x} to {list(hints(shape))}")
-        source.append(0 if stretched else index[axis])
     return view(x, shape, source)
 
 
@@ -276,7 +303,8 @@ def pad(x: Tensor, widths: Sequence[tuple[Dim, Dim]], fill: Operand = 0) -> Tens
         return x
     shape = [a + size + b for size, (a, b) in zip(x.shape, widths, strict=True)]
     filler = leaves.as_tensor(fill, x.dtype).reshape(()).broadcast(shape)
-    if any(size < 1 for size, width in zip(x.shape, widths, strict=True) if width != (0, 0)):
+    padded = (size for size, width in zip(x.shape, widths, strict=True) if width != (0, 0))
+    if any(dims.indicator(-size) == 1 for size in padded):
         return filler
     return node(PAD, [x, filler], x.dtype, shape, before=tuple(a for a, _ in widths))
 

@@ -125,9 +125,9 @@ def _checked_signal(x: Tensor, *, real: bool) -> Tensor:
 
 def _resized(signal: Tensor, length: Dim) -> Tensor:
     """Cut [..., length, parts] short, or fill it up with zeros."""
-    if signal.shape[-2] >= length:
-        return signal.slice(-2, 0, length)
-    return ir.pad(signal, [*[(0, 0)] * (signal.rank - 2), (0, length - signal.shape[-2]), (0, 0)])
+    kept = dims.pick_minimum(length, signal.shape[-2])
+    widths = [*[(0, 0)] * (signal.rank - 2), (0, length - kept), (0, 0)]
+    return ir.pad(signal.slice(-2, 0, kept), widths)
 
 
 def _positive(name: str, value: Dim) -> Dim:

@@ -57,7 +57,7 @@ def gather_strings(x: Array, indices: Array, *, axis: int = 0) -> Array:
 
 def checked_positions(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """`ir.check_index` for an axis of `x`. No index at all fits an empty one."""
-    if x.shape[axis] < 1 and indices.size > 0:
+    if not views.can_supply(x.shape[axis], indices.size):
         raise InvalidArgument(f"every index is outside the empty axis {axis} of {x}")
     return ir.check_index(indices, x.shape[axis])
 

@@ -115,12 +115,15 @@ def count_steps(start: Dim, end: Dim, step: Dim) -> Dim:
     """`len(range(start, end, step))`."""
     if not step:
         raise InvalidArgument("the step must not be 0")
-    distance, stride = (end - start, step) if step > 0 else (start - end, -step)
-    if distance < 0:
-        return 0
+    sign = 2 * dims.indicator(step) - 1
+    distance, stride = dims.pick_maximum((end - start) * sign, 0), step * sign
     if isinstance(stride, int) and stride >= ELEMENT_LIMIT and not isinstance(distance, int):
         # Rounding up by so long a stride could overflow in compiled code.
-        return dims.pin(dims.ceildiv(dims.pin(distance), stride))
+        if distance <= stride:
+            return dims.pick_minimum(distance, 1)
+        return dims.ceildiv(dims.pin(distance), stride)
+    if not isinstance(sign, int):
+        stride = dims.maximum(stride, 1)  # As one factor, which is evidently positive.
     return dims.ceildiv(distance, stride)
 
 

@@ -6,10 +6,7 @@ Coordinates are ratios of integers, so that ties and output sizes are exact for 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from fractions import Fraction
-
-import numpy as np
+from dataclasses import dataclass, replace
 
 from onnxjit import ir
 from onnxjit.frontend.ops.interpolation import (
@@ -22,6 +19,7 @@ from onnxjit.frontend.ops.interpolation import (
 )
 from onnxjit.frontend.registry import op
 from onnxjit.ir import Dim, Tensor, dims, views
+from onnxjit.ir.symbolic import read_ratios
 from onnxjit.runtime.dtypes import FLOAT32, FLOAT64, INT64
 from onnxjit.runtime.errors import Fail, InvalidArgument
 
@@ -38,6 +36,11 @@ class Stretch:
     up: Dim
     down: Dim
     crop: tuple[Tensor, Tensor] | None = None
+    keeps: Dim = 0  # 1 in the calls that leave this axis as it is.
+
+    @property
+    def shrinks(self) -> Dim:
+        return dims.indicator(self.down - self.up - 1)
 
     def spread(self, vector: Tensor, like: Tensor) -> Tensor:
         return vector.reshape((self.new, *(1,) * (like.rank - self.axis - 1)))
@@ -51,18 +54,29 @@ def _half_pixel(s: Stretch, i: Dim) -> tuple[Dim, Dim]:
     return (2 * i + 1) * s.down - s.up, 2 * s.up
 
 
+def _unless_single(s: Stretch, usual: tuple[Dim, Dim], single: tuple[Dim, Dim]) -> tuple[Dim, Dim]:
+    many = dims.indicator(s.new - 2)
+    return dims.choose(many, usual[0], single[0]), dims.choose(many, usual[1], single[1])
+
+
+def _where(condition: Dim, chosen: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
+    if isinstance(condition, int):
+        return chosen() if condition else otherwise()
+    return ir.where(ir.as_tensor(condition, INT64) > 0, chosen(), otherwise())
+
+
 _TRANSFORMATIONS: dict[str, Transformation] = {
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": lambda s, i: (
         (2 * i + 1 - s.new) * s.down + (s.old - 1) * s.up,
         2 * s.up,
     ),
-    "pytorch_half_pixel": lambda s, i: _half_pixel(s, i) if s.new > 1 else (0, 1),
+    "pytorch_half_pixel": lambda s, i: _unless_single(s, _half_pixel(s, i), (0, 1)),
     "align_corners": lambda s, i: (i * (s.old - 1), dims.maximum(s.new - 1, 1)),
     "asymmetric": lambda s, i: (i * s.down, s.up),
     "tf_half_pixel_for_nn": lambda s, i: ((2 * i + 1) * s.down, 2 * s.up),
     # As a share of the crop.
-    "tf_crop_and_resize": lambda s, i: (i, s.new - 1) if s.new > 1 else (1, 2),
+    "tf_crop_and_resize": lambda s, i: _unless_single(s, (i, s.new - 1), (1, 2)),
 }
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "round_prefer_floor": lambda x: ir.ceil(x - 0.5),
@@ -72,14 +86,13 @@ _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _as_ratio(scale: float) -> Fraction:
-    """The short fraction that a float32 stands for: 0.7 takes 10 elements to 7, and not to 6."""
-    if not 0 < scale < 1 << 24:
-        raise InvalidArgument(f"a scale must be positive and below 2^24, not {scale}")
-    short = Fraction(scale).limit_denominator(1 << 12)
-    if np.float32(float(short)) == np.float32(scale):
-        return short
-    return Fraction(scale).limit_denominator(1 << 30) or Fraction(1, 1 << 30)
+def _read_scales(scales: Tensor) -> list[tuple[Dim, Dim]]:
+    ratios = [(each.numerator, each.denominator) for each in read_ratios(scales, "scale")]
+    for up, down in ratios:
+        if not 0 < up < down * (1 << 24):
+            scale = dims.hint(up) / dims.hint(down)
+            raise InvalidArgument(f"a scale must be positive and below 2^24, not {scale}")
+    return ratios
 
 
 def _table(values: Tensor) -> Tensor:
@@ -152,8 +165,9 @@ class Resize:
         old = [x.shape[axis] for axis in axes]
         ratios: list[tuple[Dim, Dim]]
         if sizes is None:
-            ratios = [_as_ratio(float(s)).as_integer_ratio() for s in given[0].array().flat]
-            new = [size * up // down for size, (up, down) in zip(old, ratios, strict=True)]
+            ratios = _read_scales(given[0])
+            pairs = zip(old, ratios, strict=True)
+            new = [up if size == down else size * up // down for size, (up, down) in pairs]
         else:
             new, ratios = self._fit(old, sizes.dims())
         crops: list[tuple[Tensor, Tensor] | None] = [None] * len(axes)
@@ -165,7 +179,8 @@ class Resize:
         stretches = [
             Stretch(axis, old[i], new[i], *ratios[i], crops[i]) for i, axis in enumerate(axes)
         ]
-        return [s for s in stretches if not (_is_whole(s.crop) and dims.same(s.up, s.down))]
+        stretches = [replace(s, keeps=_keeps(s)) for s in stretches]
+        return [s for s in stretches if s.keeps != 1]
 
     def _fit(self, old: list[Dim], new: list[Dim]) -> tuple[list[Dim], list[tuple[Dim, Dim]]]:
         if any(size < 0 for size in new):
@@ -175,11 +190,15 @@ class Resize:
             return new, ratios
         up, down = ratios[0]
         for other_up, other_down in ratios[1:]:
-            if (other_up * down < up * other_down) == (self.policy == "not_larger"):
-                up, down = other_up, other_down
+            excess = up * other_down - other_up * down
+            wins = dims.indicator(excess - 1 if self.policy == "not_larger" else -excess)
+            up, down = dims.choose(wins, other_up, up), dims.choose(wins, other_down, down)
         return [(2 * size * up + down) // (2 * down) for size in old], [(up, down)] * len(old)
 
     def _coordinates(self, s: Stretch) -> Tensor:
+        return _where(s.keeps, lambda: ir.arange(s.new).cast(FLOAT64), lambda: self._moved(s))
+
+    def _moved(self, s: Stretch) -> Tensor:
         transform = _TRANSFORMATIONS[self.transformation]
         numerators = ir.from_index([s.new], lambda i: transform(s, i)[0]).cast(FLOAT64)
         denominator = transform(s, 0)[1]
@@ -216,25 +235,30 @@ class Resize:
         assert self.filter is not None
         radius: Dim = self.filter.radius
         coordinates = self._coordinates(s)
-        smooths = self.antialias and s.up < s.down
-        if smooths:
-            radius = dims.ceildiv(radius * s.down, s.up)
+        smooths = self.antialias and s.shrinks != 0
+        span = dims.pick_maximum(s.up, s.down) if smooths else s.up
+        radius = dims.ceildiv(radius * span, s.up) if smooths else radius
         steps = ir.from_index((2 * radius, 1), lambda tap, _: tap + 1 - radius)
         positions = ir.floor(coordinates) + steps.cast(FLOAT64)
         distances = abs(positions - coordinates)
-        weights = self.filter.weight(distances * s.up / s.down if smooths else distances)
+        weights = self.filter.weight(distances * s.up / span if smooths else distances)
         if self.exclude_outside:
             weights = ir.where(is_inside(positions, s.old), weights, 0)
         if smooths or self.exclude_outside:
             weights = weights / weights.sum(0, keepdims=True)
         weights, positions = _table(weights.cast(x.dtype)), _clamped(positions, s)
+
+        def at(tap: Dim) -> Tensor:
+            return ir.take(x, positions.at(0, tap), s.axis)
+
         if isinstance(radius, int) and radius <= 4:
-            return total(
-                ir.take(x, positions.at(0, tap), s.axis) * s.spread(weights.at(0, tap), x)
-                for tap in range(2 * radius)
-            )
-        weights = weights.reshape((*weights.shape, *(1,) * (x.rank - s.axis - 1)))
-        return (ir.take(x, positions, s.axis) * weights).sum(s.axis)
+            taps = range(2 * radius)
+            blended = total(at(tap) * s.spread(weights.at(0, tap), x) for tap in taps)
+        else:
+            weights = weights.reshape((*weights.shape, *(1,) * (x.rank - s.axis - 1)))
+            blended = (ir.take(x, positions, s.axis) * weights).sum(s.axis)
+        # A weight of 0 would not keep an infinite neighbour out.
+        return _where(s.keeps, lambda: at(radius - 1), lambda: blended)
 
     def _extrapolated(self, y: Tensor, stretches: Sequence[Stretch]) -> Tensor:
         for s in stretches:
@@ -246,8 +270,13 @@ class Resize:
         return y
 
 
-def _is_whole(crop: tuple[Tensor, Tensor] | None) -> bool:
-    return crop is None or (crop[0].foldable and [end.item() for end in crop] == [0, 1])
+def _keeps(s: Stretch) -> Dim:
+    if s.crop and not (s.crop[0].foldable and [end.item() for end in s.crop] == [0, 1]):
+        return 0
+    # An extra pass over the batch or the channels is not worth the plan that it might save.
+    is_cheap = dims.hint(s.up - s.down) != 0 or (s.axis > 0 and not isinstance(s.old, int))
+    reach = dims.Reach.REGION if is_cheap else dims.Reach.ITSELF
+    return dims.is_zero(s.up - s.down, reach, f"keeps {s.axis}")
 
 
 def _clamped(positions: Tensor, s: Stretch) -> Tensor:
@@ -267,7 +296,8 @@ class ResizeByScales(Resize):
         return super().__call__(x, None, scales)
 
     def _round(self, s: Stretch) -> Tensor:
-        return _ROUNDINGS["ceil" if s.up < s.down else "floor"](self._coordinates(s))
+        coordinates = self._coordinates(s)
+        return _where(s.shrinks, lambda: ir.ceil(coordinates), lambda: ir.floor(coordinates))
 
 
 @op("Upsample", since=7, widen=False)

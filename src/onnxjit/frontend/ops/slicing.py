@@ -10,7 +10,8 @@ from onnxjit.frontend.ops.generators import count_steps, read_sizes, zero_of
 from onnxjit.frontend.registry import op
 from onnxjit.ir import Dim, Tensor, dims
 from onnxjit.ir.dims import hint, same
-from onnxjit.ir.views import hints
+from onnxjit.ir.ratios import truncated
+from onnxjit.ir.views import can_supply, hints
 from onnxjit.runtime.abi import LARGEST_SIZE
 from onnxjit.runtime.errors import Fail, InvalidArgument, InvalidGraph
 
@@ -107,10 +108,9 @@ def _slice(
         raise InvalidArgument(f"starts, ends, axes and steps have the unequal lengths {lengths}")
     for axis, start, end, step in zip(distinct_axes(x, axes), starts, ends, steps, strict=True):
         size = x.shape[axis]
-        if step >= 0:
-            start, end = _position(start, size, 0, size), _position(end, size, 0, size)
-        else:
-            start, end = _position(start, size, 0, size - 1), _position(end, size, -1, size - 1)
+        backward = 1 - dims.indicator(step)
+        start = _position(start, size, 0, size - backward)
+        end = _position(end, size, -backward, size - backward)
         x = x.slice(axis, start, count_steps(start, end, step), step)
     return x
 
@@ -119,13 +119,11 @@ def _position(position: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
     """Count a negative position from the end of an axis, and clamp it."""
     if isinstance(position, int) and abs(position) > LARGEST_SIZE:
         return high if position > 0 else _clamp(low, low, high)
-    return _clamp(position + size if position < 0 else position, low, high)
+    return _clamp(dims.choose(dims.indicator(position), position, position + size), low, high)
 
 
 def _clamp(value: Dim, low: Dim, high: Dim) -> Dim:
-    """Clamp under guards, which keeps later sizes simpler than a symbolic minimum would."""
-    value = value if value >= low else low
-    return value if value <= high else high
+    return dims.pick_minimum(dims.pick_maximum(value, low), high)
 
 
 @op("Pad", since=11, widen=False)
@@ -175,12 +173,10 @@ def _wrap(position: Dim, size: Dim, reach: Dim) -> Dim:
 
 def _reflect(position: Dim, size: Dim, reach: Dim) -> Dim:
     period = 2 * (size - 1)
-    if reach < size:
+    if dims.indicator(size - 1 - reach) == 1:
         position = dims.maximum(position, -position)
-    elif period:
-        position %= period
     else:
-        return 0
+        position %= dims.maximum(period, 1)
     return dims.minimum(position, period - position)
 
 
@@ -194,7 +190,7 @@ _BORDERS: dict[str, Callable[[Dim, Dim, Dim], Dim]] = {
 
 def pad_or_crop(x: Tensor, widths: Widths, mode: str, fill: Tensor) -> Tensor:
     """Add (before, after) elements on each axis, or remove them where a width is negative."""
-    added = [(a if a >= 0 else 0, b if b >= 0 else 0) for a, b in widths]
+    added = [(dims.pick_maximum(a, 0), dims.pick_maximum(b, 0)) for a, b in widths]
     removed = [(c - a, d - b) for (a, b), (c, d) in zip(widths, added, strict=True)]
     if mode == "constant":
         return _crop(ir.pad(x, added, fill), removed)
@@ -209,9 +205,9 @@ def pad_or_crop(x: Tensor, widths: Widths, mode: str, fill: Tensor) -> Tensor:
 
 def _extend(x: Tensor, axis: int, width: tuple[Dim, Dim], mode: str) -> Tensor:
     (before, after), size = width, x.shape[axis]
-    if size < 1:
-        if before + after > 0:
-            raise InvalidArgument(f'the mode "{mode}" cannot pad the empty axis {axis} of {x}')
+    if not can_supply(size, before + after):
+        raise InvalidArgument(f'the mode "{mode}" cannot pad the empty axis {axis} of {x}')
+    if dims.indicator(-size) == 1:
         return x
 
     def span(start: Dim, length: Dim) -> Tensor:
@@ -244,6 +240,6 @@ def center_crop_pad(x: Tensor, shape: Tensor, *, axes: Sequence[int] | None = No
     widths: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
     for axis, size in zip(chosen, sizes, strict=True):
         growth = size - x.shape[axis]
-        before = growth // 2 if growth >= 0 else -(-growth // 2)
+        before = truncated(growth, 2)
         widths[axis] = (before, growth - before)
     return pad_or_crop(x, widths, "constant", zero_of(x.dtype))

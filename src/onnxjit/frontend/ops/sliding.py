@@ -105,10 +105,13 @@ class Sliding:
                 widths.append((0, 0))
             else:
                 raise InvalidGraph(f'"{auto_pad}" is not a value of auto_pad')
+            if ceil_mode is None or auto_pad.startswith("SAME"):
+                overhang.append(0)
+                continue
             # As in ONNX's shape inference, a pool whose input is a little short has one window.
-            is_short = ceil_mode is not None and size + sum(widths[-1]) < span
-            rounds_up = (ceil_mode or is_short) and not auto_pad.startswith("SAME")
-            overhang.append(_overhang(size, span, stride, *widths[-1]) if rounds_up else 0)
+            missing = span - size - sum(widths[-1])
+            rounds_up = 1 if ceil_mode else dims.indicator(missing - 1, dims.Reach.STEP)
+            overhang.append(rounds_up * _overhang(size, span, stride, *widths[-1]))
         return Sliding(tuple(kernel), strides, dilations, tuple(widths), tuple(overhang))
 
     @property
