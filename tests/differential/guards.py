@@ -6,7 +6,8 @@ one after it. Inputs and weights are read-only. The rest start with other bytes 
 result that depends on unwritten memory differs between the two.
 
 The real launcher still runs the plan. A step added before the others moves the buffers by changing
-their cells, and one added after them copies the outputs back.
+their cells, and one added after them copies the outputs back. Each part of a batch that runs in
+parts passes through both, so it has buffers and guards of its own.
 """
 
 import ctypes
@@ -16,13 +17,14 @@ import math
 import mmap
 import os
 import threading
+from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import numpy as np
 
 from onnxjit.runtime import memory, native
-from onnxjit.runtime.abi import SEAT_BYTES, STEP_FIELDS, Cell, Context, Opcode, Table
+from onnxjit.runtime.abi import SEAT_BYTES, STEP_FIELDS, Context, Opcode, Table
 from onnxjit.runtime.dtypes import INT64
 from onnxjit.runtime.linker import Linker
 from onnxjit.runtime.plan import Control, Launch
@@ -40,6 +42,8 @@ _protect = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctyp
     ("mprotect", ctypes.CDLL(None))
 )
 _local = threading.local()
+# By the address of the calling thread's context, through which a worker finds its run.
+_runs = {}
 
 
 @contextmanager
@@ -125,19 +129,21 @@ class _Seats:
         context[Context.SEAT_STRIDE], context[Context.THREADS] = self.STRIDE, self.count
 
 
-def _seats(count):
-    kept = vars(_local).setdefault("seats", {})
-    if count not in kept:
-        kept[count] = _Seats(count)
-    return kept[count]
-
-
 class _Run:
     """One run of a plan, with its buffers against the guards on one side."""
 
     def __init__(self, plan, sizes_function, side):
         self.plan, self.sizes_function, self.side = plan, sizes_function, side
-        self.buffers, self.outputs, self.error = [], [], None
+        self.root = self.error = None
+        # By the address of a context. Each thread that runs parts has one.
+        self._buffers, self._outputs = {}, {}
+        self._numbers = defaultdict(itertools.count().__next__)
+        self._kept_seats = vars(_local).setdefault("seats", {})
+
+    def _seats(self, address, count):
+        if (key := (self._numbers[address], count)) not in self._kept_seats:
+            self._kept_seats[key] = _Seats(count)
+        return self._kept_seats[key]
 
     def move_buffers(self, address):
         plan, context = self.plan, _view(address, max(Context) + 1, np.int64)
@@ -147,9 +153,11 @@ class _Run:
         sizes[plan.scratch] = [plan.frame[cell] for cell in plan.scratch]
         self.sizes_function(memory.address(sizes))
 
+        buffers, outputs = self._buffers[address], self._outputs[address] = [], []
+
         def move(cell, size, *, is_read):
-            self.buffers.append(_Buffer(size, self.side, int(frame[cell]) if is_read else None))
-            frame[cell] = self.buffers[-1].address
+            buffers.append(_Buffer(size, self.side, int(frame[cell]) if is_read else None))
+            frame[cell] = buffers[-1].address
 
         def size_of(port):
             shape = frame[port.cell + 1 :][: port.rank].tolist()
@@ -164,37 +172,44 @@ class _Run:
         for port in plan.outputs:
             home = int(frame[port.cell])
             move(port.cell, size_of(port), is_read=False)
-            self.outputs.append((home, self.buffers[-1]))
-        frame[Cell.PARTS] = 0  # The parts of a batch would lie side by side, so it runs whole.
-        threads = int(context[Context.THREAD_LIMIT])
-        _seats(threads).install(context, self.side)
+            outputs.append((home, buffers[-1]))
+        threads = int(context[Context.THREAD_LIMIT]) if address == self.root else 1
+        self._seats(address, threads).install(context, self.side)
         if threads > 1:
-            cells = [step.work for step in plan.steps[1:-1] if isinstance(step, Launch)]
+            launches = (step for step in plan.steps if isinstance(step, Launch))
+            cells = [step.work for step in launches if step is not plan.steps[0]]
             frame[cells] = np.maximum(frame[cells], _WORK_TO_SHARE)
 
     def copy_outputs(self, address):
-        for home, buffer in self.outputs:
+        for home, buffer in self._outputs[address]:
             ctypes.memmove(home, buffer.address, buffer.size)
+
+
+@_KERNEL
+def _register(context, *_):
+    _local.run.root = context
+    _runs[context] = _local.run
 
 
 def _as_kernel(method):
     def kernel(context, *_):
+        run = _runs[int(_view(context, max(Context) + 1, np.int64)[Context.ROOT])]
         try:
-            method(_local.run, context)
+            method(run, context)
         except Exception as error:  # It cannot pass through generated code.
-            _local.run.error = error
+            run.error = error
 
     return _KERNEL(kernel)
 
 
-_FIRST, _LAST = _as_kernel(_Run.move_buffers), _as_kernel(_Run.copy_outputs)
+_ADDED = (_register, _as_kernel(_Run.move_buffers), _as_kernel(_Run.copy_outputs))
 
 
 def _with_added_steps(plan):
     def shifted(step):
         if isinstance(step, Control) and step.opcode in (Opcode.TEST, Opcode.REPEAT):
-            return Control(step.opcode, (*step.fields[:-1], step.fields[-1] + 1))
-        if isinstance(step, Control) and step.opcode in (Opcode.SHARE, Opcode.SPLIT):
+            return Control(step.opcode, (*step.fields[:-1], step.fields[-1] + 2))
+        if isinstance(step, Control) and step.opcode == Opcode.SHARE:
             # Threads would put their iterations' buffers side by side, so they share each kernel.
             return Control(Opcode.RESET, step.fields[:1])
         return step
@@ -202,7 +217,8 @@ def _with_added_steps(plan):
     one = len(plan.frame)
     # Any function of the plan serves until it is linked.
     added = Launch(plan.sizes_function, (), one, one, "guard pages", (), ())
-    steps = [added, *map(shifted, plan.steps), added]
+    split = [step for step in plan.steps[:1] if getattr(step, "opcode", None) == Opcode.SPLIT]
+    steps = [added, *split, added, *map(shifted, plan.steps[len(split) :]), added]
     return dataclasses.replace(plan, frame=[*plan.frame, 1, 0], steps=steps)
 
 
@@ -217,7 +233,8 @@ def _link(link, linker, plan):
         linked = link(linker, plan)
     [table], enter = tables, linked.enter
     rows = _view(int(table[Table.STEPS]), len(plan.steps) * STEP_FIELDS, np.int64)
-    for row, kernel in ((0, _FIRST), (-1, _LAST)):
+    added = [row for row, step in enumerate(plan.steps) if step is plan.steps[0]]
+    for row, kernel in zip(added, _ADDED, strict=True):
         rows.reshape(-1, STEP_FIELDS)[row, 1] = ctypes.cast(kernel, ctypes.c_void_p).value
     sizes_function = _SIZES(int(table[Table.SIZES]))
 
@@ -229,6 +246,7 @@ def _link(link, linker, plan):
                 both.append(enter(*arguments))
             finally:
                 _local.run = None
+                _runs.pop(run.root, None)
             if run.error:
                 raise run.error
             if not isinstance(both[-1], list):

@@ -87,3 +87,35 @@ def test_a_result_from_unwritten_memory_is_noticed():
 
     with _after_each_kernel(act), pytest.raises(AssertionError, match="unwritten memory"):
         _run()
+
+
+def _run_batch(rows, threads=1):
+    """Returns how many parts there were. Only the first row starts with a zero."""
+    text = "m (float[n, 64] x) => (float[] y) { a = MatMul(x, w)  b = Relu(a)  y = MatMul(b, w) }"
+    x = np.arange(rows * 64, dtype=np.float32).reshape(rows, 64)
+    options = onnxjit.SessionOptions()
+    options.intra_op_num_threads, options.enable_profiling = threads, True
+    with guard_pages():
+        session = onnxjit.InferenceSession(parse(text, w=np.eye(64, dtype=np.float32)), options)
+        np.testing.assert_array_equal(session.run(None, {"x": x})[0], x)
+    return max(event.launches for event in session.get_profile() if event.kind != "run") // 2
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_large_batch_still_runs_in_parts(threads):
+    assert _run_batch(9001, threads) > 1
+
+
+@pytest.mark.parametrize("rows, outcome", [(5, 1), (9001, f"Crash: status {-signal.SIGSEGV}")])
+def test_a_part_cannot_read_the_rows_before_its_own(rows, outcome):
+    def act(phase, anchor):
+        left = phase.buffer(TARGET + 1)
+        with phase.when(left[0].differs(0.0)):
+            phase.memory(left.dtype, 2)[1] = left[-1] + 1
+
+    def run():
+        signal.signal(signal.SIGSEGV, signal.SIG_DFL)
+        with _after_each_kernel(act):
+            return _run_batch(rows)
+
+    assert isolated(run) == outcome
