@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import onnx
+from onnx import helper
 
+from tests.differential.graph import without_shape
 from tests.differential.oracle import Oracle, reads
 
 
@@ -25,6 +28,31 @@ class Case:
     def values(self):
         """For each call, every value of the graph."""
         return [Oracle(self.opset).run(self.model.graph, feed) for feed in self.feeds]
+
+    def copy(self):
+        model = onnx.ModelProto()
+        model.CopyFrom(self.model)
+        return Case(model, [dict(feed) for feed in self.feeds])
+
+    def with_outputs(self, names):
+        other = self.copy()
+        del other.model.graph.output[:]
+        other.model.graph.output.extend(without_shape(y, self.values[0][y].dtype) for y in names)
+        return other
+
+    def cut(self, node, values):
+        """Feed a node's results in place of computing them. `values` has them for each call."""
+        other = self.copy()
+        other.model.graph.node.remove(node)
+        for name in node.output:
+            arrays = [np.array(each[name], order="C") for each in values]
+            sizes = zip(*(array.shape for array in arrays), strict=True)
+            shape = [size[0] if len(set(size)) == 1 else None for size in sizes]
+            kind = helper.np_dtype_to_tensor_dtype(arrays[0].dtype)
+            other.model.graph.input.append(helper.make_tensor_value_info(name, kind, shape))
+            for feed, array in zip(other.feeds, arrays, strict=True):
+                feed[name] = array
+        return other
 
     def prune(self):
         """Drop whatever no output needs."""

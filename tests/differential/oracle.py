@@ -176,7 +176,8 @@ class Oracle:
             return [np.asarray(results[0]).astype(inputs[0].dtype)]  # NumPy widens integers.
         return [np.asarray(y) for y in results[: len(node.output)]]
 
-    def _jitter(self, shape, dtype):
+    def _jitter(self, shape, dtype, node):
+        dtype = np.dtype(node.doc_string.split()[1]) if node.doc_string else dtype
         ulp = _NOISE_ULP if dtype.itemsize > 2 else 1
         return self.noise.uniform(-ulp, ulp, shape) * float(ml_dtypes.finfo(dtype).eps)
 
@@ -186,12 +187,12 @@ class Oracle:
         x = x.astype(np.float64)
         if self.noise is None or _kind(node) not in [*SUMS, "Sigmoid", "Swish"]:
             return x
-        return np.asarray(x * (1 + self._jitter(x.shape, dtype)))
+        return np.asarray(x * (1 + self._jitter(x.shape, dtype, node)))
 
     def _rounded(self, y, dtype, node):
         if self.noise is not None:
-            y = y * (1 + self._jitter(y.shape, dtype))
-            y = np.asarray(y + (node.op_type in _ABSOLUTE) * self._jitter(y.shape, dtype))
+            y = y * (1 + self._jitter(y.shape, dtype, node))
+            y = np.asarray(y + (node.op_type in _ABSOLUTE) * self._jitter(y.shape, dtype, node))
             is_subnormal = np.abs(y) < float(ml_dtypes.finfo(dtype).tiny)
             y = np.where(is_subnormal & (self.noise.random(y.shape) < 0.5), 0, y)
         return self._any_zero(y.astype(dtype))

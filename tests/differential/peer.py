@@ -2,11 +2,6 @@
 
 import os
 
-import onnx
-
-from tests.differential.case import Case
-from tests.differential.graph import without_shape
-
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
@@ -32,13 +27,9 @@ def opinion(case, expectations):
         for name, got in zip(case.outputs, outputs, strict=True)
     ):
         return "agrees", ""
-    model = onnx.ModelProto()
-    model.CopyFrom(case.model)
-    del model.graph.output[:]
-    makers = {name: node for node in model.graph.node for name in node.output}
+    makers = {name: node for node in case.model.graph.node for name in node.output}
     makers = {name: node for name, node in makers.items() if case.values[0][name].dtype.kind != "V"}
-    model.graph.output.extend(without_shape(name, case.values[0][name].dtype) for name in makers)
-    for expected, outputs in zip(expectations, _run(Case(model, case.feeds)), strict=True):
+    for expected, outputs in zip(expectations, _run(case.with_outputs(makers)), strict=True):
         for (name, node), got in zip(makers.items(), outputs, strict=True):
             if difference := expected.difference(name, got):
                 return f"differs on {node.op_type}", difference

@@ -4,11 +4,9 @@ import os
 import pickle
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 from tests.differential.case import Case
-from tests.differential.graph import without_shape
 from tests.differential.specification import Undefined, is_float
 
 
@@ -44,12 +42,6 @@ def shrink(case, fault_of):
     return case
 
 
-def _copy(case):
-    model = onnx.ModelProto()
-    model.CopyFrom(case.model)
-    return Case(model, [dict(feed) for feed in case.feeds])
-
-
 def _fewer_calls(case):
     for number in range(len(case.feeds) if len(case.feeds) > 1 else 0):
         yield Case(case.model, case.feeds[:number] + case.feeds[number + 1 :])
@@ -63,29 +55,13 @@ def _earlier_output(case):
     elif len(case.outputs) > 2:
         choices += [[name for name in case.outputs if name != left] for left in case.outputs]
     for outputs in choices:
-        smaller = _copy(case)
-        del smaller.model.graph.output[:]
-        smaller.model.graph.output.extend(
-            without_shape(y, case.values[0][y].dtype) for y in outputs
-        )
-        yield smaller.prune()
+        yield case.with_outputs(outputs).prune()
 
 
 def _cut(case):
-    """Feed a node's results in place of computing them."""
-    for number, node in reversed(list(enumerate(case.model.graph.node))):
+    for node in reversed(case.model.graph.node):
         if set(node.output).isdisjoint(case.outputs):
-            smaller = _copy(case)
-            del smaller.model.graph.node[number]
-            for name in node.output:
-                arrays = [np.array(values[name], order="C") for values in case.values]
-                sizes = zip(*(array.shape for array in arrays), strict=True)
-                shape = [size[0] if len(set(size)) == 1 else None for size in sizes]
-                kind = helper.np_dtype_to_tensor_dtype(arrays[0].dtype)
-                smaller.model.graph.input.append(helper.make_tensor_value_info(name, kind, shape))
-                for feed, array in zip(smaller.feeds, arrays, strict=True):
-                    feed[name] = array
-            yield smaller.prune()
+            yield case.cut(node, case.values).prune()
 
 
 def _shorter_sizes(case):
@@ -98,7 +74,7 @@ def _shorter_sizes(case):
             def shortened(array):
                 return array[(..., *(slice(new if n == old else None) for n in array.shape))].copy()
 
-            smaller = _copy(case)
+            smaller = case.copy()
             smaller.feeds = [{name: shortened(x) for name, x in f.items()} for f in case.feeds]
             for tensor, array in zip(smaller.model.graph.initializer, constants, strict=True):
                 if array.dtype != np.int64:
@@ -120,6 +96,6 @@ def _plainer_data(case):
     for call, feed in enumerate(case.feeds):
         for name, array in feed.items():
             if is_float(array.dtype) and not np.isfinite(array).all():
-                smaller = _copy(case)
+                smaller = case.copy()
                 smaller.feeds[call][name] = np.where(np.isfinite(array), array, np.ones_like(array))
                 yield smaller

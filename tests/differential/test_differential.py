@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -116,3 +118,14 @@ def test_a_16_bit_layer_has_two_readings_and_no_more(is_layer, got, is_accepted)
         oracle.mark_layer(model.graph.node, "float16")
     [expected] = trial.expectations(Case(model, [{"x": np.float16([300])}]))
     assert (expected.difference("y", np.float16([got])) is None) == is_accepted
+
+
+@pytest.mark.parametrize("error, is_accepted", [(1, True), (1e4, False), (0, False)])
+def test_a_result_may_follow_from_a_product_within_its_bound(error, is_accepted):
+    """Any of the equal scores could win, and noise tries few of them."""
+    weights = np.full((1, 3000), 1000.5, np.float32)
+    model = parse("m (float[1, 1] x) => (float[] y) { p = MatMul(x, w) y = Hardmax(p) }", w=weights)
+    last = np.eye(1, 3000, 2999, np.float32)
+    values = {"p": weights * 1000 + last * np.float32(error), "y": last}
+    build = SimpleNamespace(run=lambda case: [[values[name] for name in case.outputs]])
+    assert (trial.fault(Case(model, [{"x": np.float32([[1000]])}]), build) is None) == is_accepted

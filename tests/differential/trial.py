@@ -12,6 +12,8 @@ from onnxjit.passes.rewrite import GENERAL
 from tests.differential import builds, hostile, peer
 from tests.differential.comparison import Expectation
 from tests.differential.generator import generate
+from tests.differential.products import PRODUCTS
+from tests.differential.specification import Undefined
 
 
 def expectations(case):
@@ -34,9 +36,32 @@ def fault(case, build, expected=None):
         return _described(error)
     for call, outputs in enumerate(results):
         for name, got in zip(case.outputs, outputs, strict=True):
-            if difference := expected[call].difference(name, got):
+            difference = expected[call].difference(name, got)
+            if difference and not _follows_from_products(case, build, call, name, got):
                 return f"Wrong: in call {call}, {difference}"
     return None
+
+
+def _follows_from_products(case, build, call, name, got):
+    """Whether the build's own products are right, and `got` is right for them.
+
+    Noise tries only some of the results that a product may have. After a softmax of huge scores,
+    another may lead far from all of those.
+    """
+    needed = case.with_outputs([name]).prune().model.graph.node
+    nodes = [n for n in needed[:-1] if n.op_type in PRODUCTS and not n.doc_string]
+    if not nodes:
+        return False
+    names = [node.output[0] for node in nodes]
+    shown = [dict(zip(names, y, strict=True)) for y in build.run(case.with_outputs(names))]
+    try:
+        for node, product in zip(nodes, names, strict=True):
+            if Expectation(case, call).difference(product, shown[call][product]):
+                return False
+            case = case.cut(node, shown)
+        return not Expectation(case, call).difference(name, got)
+    except Undefined:
+        return False
 
 
 def rules_and_templates():
