@@ -219,6 +219,24 @@ def frozen_compiler(server):
         compiler.resume()
 
 
+def test_runs_that_wait_for_a_compilation_hold_no_worker(server, ask):
+    assert server.run("negate/1", {"x": [1, 2]}).json == {"y": [-1, -2]}
+    feeds = [np.full((2,) * (2 + n % 2), n).tolist() for n in range(2 * WORKERS)]
+    with frozen_compiler(server):
+        leaving = ask("negate/1", {"x": [[7, 8], [9, 10]]})
+        wait_for(server, compiling=1)
+        wires = [ask("negate/1", {"x": feed}) for feed in feeds]
+        wait_for(server, running=0, compiling=1, waiting=len(feeds))
+        assert server.run("scale/1", {"x": [4]}).json == {"y": [[8]]}
+        assert server.run("negate/1", {"x": [3, 4]}).json == {"y": [-3, -4]}
+        leaving.close()
+        wires.pop().close()
+        wait_for(server, waiting=len(wires))
+    for wire, feed in zip(wires, feeds, strict=False):
+        assert wire.read_http().json == {"y": np.negative(feed).tolist()}
+    assert server.metric("onnxjit_compilations_total", model="negate") == 3
+
+
 def test_runs_that_compile_for_an_overridden_initializer_hold_no_worker(server, ask):
     assert server.run("negate/1", {"x": [[[[1]]]]}).json == {"y": [[[[-1]]]]}
     with frozen_compiler(server):

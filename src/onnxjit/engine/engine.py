@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from onnxjit.engine import linking
 from onnxjit.engine.linking import Run, Values
 from onnxjit.engine.stages import CompiledRegion, DeviceRegion, Outline, Stage
-from onnxjit.runtime import forking
+from onnxjit.runtime import forking, progress
 from onnxjit.runtime.linker import LinkedPlan, Linker
 from onnxjit.runtime.settings import Settings
 from onnxjit.runtime.workspace import Workspace
@@ -89,7 +89,7 @@ class Engine:
         self, position: int, tried: list[Run], values: Values, workspace: Workspace
     ) -> int:
         workspace.check_running()
-        with forking.postponed(), self._lock:
+        with progress.compiling(), forking.postponed(), self._lock:
             if self._runs.get(position, _NONE) is not tried:
                 return position  # Another thread may have made what we need while we waited.
             run = self._adopt(self.planner.plan(position, values))
