@@ -65,6 +65,11 @@ FAULTS = {
         {},
         {"x": normal(2, 1, 10, 4)},
     ),
+    "a sum of 384 equal terms drifted": (
+        "(float[384, 32] x) => (float[] y) { y = ReduceSum(x, axis) }",
+        {"axis": np.array([0])},
+        {"x": np.tile(np.linspace(1, 2, 32, dtype=f32), (384, 1))},
+    ),
     "an infinite scale was applied to the sum": (
         """(int8[1, 2] x) => (float[] y) {
             a = DequantizeLinear(x, s)  b = DequantizeLinear(w, one)  y = MatMul(a, b)

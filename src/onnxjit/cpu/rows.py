@@ -25,7 +25,7 @@ from onnxjit.passes.layout import symbols_of, typical
 from onnxjit.runtime.dtypes import FLOAT32, FLOAT64, INT64, DType
 
 # A float32 sum of more terms than this in one lane is spilled into float64.
-_LONGEST_FLOAT32_SUM, _TERMS_BETWEEN_SPILLS = 384, 64
+_LONGEST_FLOAT32_SUM, _TERMS_BETWEEN_SPILLS = 128, 64
 _MOST_UNROLLED_TERMS = 100
 # A fold waits on its own chain if it has this many steps, and this few operations beside them.
 _SHORTEST_CHAIN, _LIGHT_WORK = 32, 4
