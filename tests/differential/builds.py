@@ -4,11 +4,11 @@ import os
 import random
 import tempfile
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import onnxjit
-from onnxjit.codegen.target import runnable
+from onnxjit.codegen import target as targets
 from tests.differential.guards import guard_pages
 
 
@@ -19,6 +19,7 @@ class Build:
     threads: int = 1
     cached: bool = False
     guarded: bool = False
+    paired: bool = False  # Also on a processor that gains nothing from it.
 
     @property
     def traits(self):
@@ -28,6 +29,7 @@ class Build:
             "two threads": self.threads > 1,
             "cached": self.cached,
             "guard pages": self.guarded,
+            "paired products": self.paired,
         }
         return [name for name, applies in marks.items() if applies] or ["default"]
 
@@ -50,6 +52,9 @@ class Build:
             settings = {"ONNXJIT_TARGET": self.target, "ONNXJIT_CACHE_DIR": folder}
             settings["ONNXJIT_CACHE_FROM_MEMORY"] = "1"
             stack.enter_context(mock.patch.dict(os.environ, settings))
+            if self.paired:
+                target = replace(targets.current(), pairing_pays=True)
+                stack.enter_context(mock.patch.object(targets, "current", lambda: target))
             if self.guarded:
                 stack.enter_context(guard_pages())
             if self.cached:
@@ -62,9 +67,10 @@ def variant(seed):
     choose = random.Random(f"build {seed}")
     cached = choose.random() < 0.15
     return Build(
-        target=choose.choice(["", *list(runnable())[1:]]) if choose.random() < 0.33 else "",
+        target=choose.choice(["", *list(targets.runnable())[1:]]) if choose.random() < 0.33 else "",
         optimized=choose.random() > 0.08,
         threads=2 if cached else choose.choice((1, 2)),
         cached=cached,
         guarded=not cached,
+        paired=choose.random() < 0.7,
     )

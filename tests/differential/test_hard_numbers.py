@@ -33,4 +33,4 @@ def test_each_element_is_within_its_own_bound(layer, weight_kind):
     case = hard_case(layer, weight_kind)
     expected = trial.expectations(case)
     assert peer.opinion(case, expected) == ("agrees", "")
-    assert trial.fault(case, Build(), expected) is None
+    assert trial.fault(case, Build(paired=True), expected) is None
