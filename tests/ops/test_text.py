@@ -1,6 +1,7 @@
 """Operators on strings, hashes, distances and image files."""
 
 import io
+import signal
 import sys
 
 import numpy as np
@@ -145,6 +146,19 @@ PIXEL = np.uint8([[[10, 20, 30, 40]]])
 )
 def test_image_decoder(stream, pixel_format, expected):
     assert_close(run_op("ImageDecoder", stream, pixel_format=pixel_format), np.uint8(expected))
+
+
+def test_a_time_limit_is_not_taken_for_a_bad_image(monkeypatch):
+    def time_out(number, frame):
+        raise TimeoutError
+
+    monkeypatch.setattr("PIL.Image.open", lambda *_, **__: signal.raise_signal(signal.SIGUSR1))
+    previous = signal.signal(signal.SIGUSR1, time_out)
+    try:
+        with pytest.raises(TimeoutError):
+            run_op("ImageDecoder", np.uint8([0]))
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
 
 
 def test_a_missing_pillow_is_named(monkeypatch):

@@ -1,3 +1,4 @@
+import resource
 from pathlib import Path
 
 import pytest
@@ -70,6 +71,13 @@ def test_an_upload_stays_out_of_the_disk_cache(folder, tmp_path):
         assert not any(cache.glob("*/*"))
         server.ensure("scale/1")
         assert any(cache.glob("*/*"))
+
+
+def test_an_upload_reaches_no_file_unless_a_folder_is_given(folder):
+    model = mlp((256, 1000)).SerializeToString()
+    with Server(folder) as server, server.connect("tcp") as wire:
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (len(model) // 4,) * 2)
+        assert wire.exchange(CREATE, {"model": "u", "version": "1"}, model).status == CREATE
 
 
 def test_an_abandoned_upload_leaves_nothing(server, folder):

@@ -67,7 +67,7 @@ class Config:
     prepare_model: tuple[Entry, ...] = _flag(
         (), parse_entries, "models to load first, as 'model:version(option=value, ...) ...'"
     )
-    model_upload_dir: str = _flag("", str, "where uploads are stored while they load")
+    model_upload_dir: str = _flag("", str, "where uploads wait, instead of in memory")
     client_read_paths: tuple[str, ...] = _flag(
         (), _paths, "files and folders that a client's options may read, as in PATH"
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import io
 import struct
 import tempfile
 import time
@@ -106,9 +107,11 @@ class TcpConnection(Connection[Frame]):
     def _start_upload(self, json: bytes) -> IO[bytes]:
         if not self._has_shown_key:
             self._check_key(parse(json))
+        if not self.config.model_upload_dir:
+            return io.BytesIO()  # The weights may be secret, so a disk must be asked for.
         try:
             # The file has no name, so nothing can reach it and nothing is left after a crash.
-            return tempfile.TemporaryFile(dir=self.config.model_upload_dir or None)
+            return tempfile.TemporaryFile(dir=self.config.model_upload_dir)
         except OSError as error:
             raise _cannot_store(error) from None
 
@@ -120,7 +123,7 @@ class TcpConnection(Connection[Frame]):
             return
         try:
             frame.upload.write(piece)
-        except OSError as error:
+        except (OSError, MemoryError) as error:
             raise _cannot_store(error) from None
         if before // _UPLOAD_PIECE != frame.binary_left // _UPLOAD_PIECE:
             self.deadline = time.perf_counter() + self.config.max_read_seconds
@@ -205,5 +208,6 @@ def _read(upload: IO[bytes]) -> bytes:
     return upload.read()
 
 
-def _cannot_store(error: OSError) -> RequestError:
-    return RequestError(f"Cannot store the upload: {error.strerror}")
+def _cannot_store(error: OSError | MemoryError) -> RequestError:
+    cause = error.strerror if isinstance(error, OSError) else "out of memory"
+    return RequestError(f"Cannot store the upload: {cause}")

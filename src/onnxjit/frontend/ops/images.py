@@ -9,6 +9,7 @@ import numpy as np
 from onnxjit.frontend.registry import host_op
 from onnxjit.runtime.dtypes import Array
 from onnxjit.runtime.errors import InvalidGraph, Unsupported
+from onnxjit.runtime.interruptions import let_through
 
 # Only the formats that the specification lists: Pillow hands some others to outside programs.
 _FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
@@ -31,7 +32,8 @@ class ImageDecoder:
             raise InvalidGraph("the input must be a tensor of uint8")
         try:
             pixels = self._decode(stream.tobytes())
-        except Exception:
+        except Exception as error:
+            let_through(error)
             # The specification asks for an empty result, and Pillow's errors have no common base.
             return np.empty((0, 0, len(self._channels)), np.uint8)
         return np.atleast_3d(pixels).take(self._channels, axis=2)
