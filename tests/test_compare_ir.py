@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
+import onnxjit
 from tests.compilation import normal
 from tests.support import ROOT, parse
 from tools import compare_ir, ir_snapshot
@@ -106,3 +107,15 @@ declare void @"{routine}"()
 
     assert module("phase0", "multiply", ".1") == module("pass0", "gemm", "difference")
     assert module("phase0", "multiply", ".1") != module("phase0", "multiply", ".1", "%b, %a")
+
+
+def test_code_does_not_follow_the_addresses_of_objects(tmp_path, monkeypatch):
+    """Each trace has new symbols, which a set holds in another order."""
+    graph = """g (double[n, k] x, double[g, k, m] w, int64[n, c] groups) => (y) {
+        y = GroupedMatMul(x, w, groups)
+    }"""
+    model = parse(graph, 29)
+    monkeypatch.setenv("ONNXJIT_DUMP", str(tmp_path))
+    sessions = [onnxjit.InferenceSession(model) for _ in range(12)]
+    plans = [path.read_text() for path in tmp_path.glob("*/5-plan.txt")]
+    assert (len(plans), len(set(plans))) == (len(sessions), 1)

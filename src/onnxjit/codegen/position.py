@@ -64,6 +64,11 @@ def first_lanes(builder: Builder, count: Dim, lanes: int) -> Value:
     return builder.vector(range(lanes), INT32) < builder.index(count).at_most(lanes).convert(INT32)
 
 
+def _in_order(dim: Dim) -> list[Symbol]:
+    """Asking for a symbol's value may emit code, and a set's order differs between processes."""
+    return sorted(dims.symbols(dim), key=lambda symbol: symbol.text)
+
+
 class Position:
     """Gives values to the index symbols of terms. Use it only in the scope that made it."""
 
@@ -101,7 +106,7 @@ class Position:
 
     def resolve(self, dim: Dim) -> Dim:
         """Express `dim` in symbols that the builder knows."""
-        for symbol in sorted(dims.symbols(dim), key=lambda symbol: symbol.text):
+        for symbol in _in_order(dim):
             if isinstance(symbol, Lookup) and symbol not in self._looked_up:
                 assert symbol.extent is not None
                 last = self.builder.index(dims.maximum(symbol.extent - 1, 0)).bitcast(UINT64)
@@ -168,10 +173,13 @@ class Position:
         ]
         return sorted(tests, key=lambda test: test.depth)
 
+    def _varying(self, dim: Dim) -> list[Symbol]:
+        return [symbol for symbol in _in_order(dim) if self.builder.symbol_value(symbol).lanes > 1]
+
     def _is_below(self, entry: Dim, size: Dim) -> Value:
         """Whether `0 <= entry < size`. Lanes of 32 bits fill half the registers, where they fit."""
         builder, lane = self.builder, LANES[self.lanes]
-        varying = [s for s in dims.symbols(entry) if builder.symbol_value(s).lanes > 1]
+        varying = self._varying(entry)
         stride = dims.coefficient(entry, lane) if varying == [lane] else None
         reach = max(map(abs, (*dims.bounds(entry), *dims.bounds(size))))
         if not isinstance(stride, int) or reach > INT32.highest:
@@ -183,7 +191,7 @@ class Position:
         """The first lane's address and a short stride, or else an address for each lane."""
         builder, offset = self.builder, self.resolve(access.offset)
         lane = LANES[self.lanes]
-        varying = [s for s in dims.symbols(offset) if builder.symbol_value(s).lanes > 1]
+        varying = self._varying(offset)
         stride = dims.coefficient(offset, lane) if varying == [lane] else None
         if isinstance(stride, int) and (stride == 1 or (shuffles and stride in SHORT_STRIDES)):
             return builder.buffer(access.buffer) + (offset - lane.dim * stride), stride
