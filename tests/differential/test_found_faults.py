@@ -70,6 +70,16 @@ FAULTS = {
         {"axis": np.array([0])},
         {"x": np.tile(np.linspace(1, 2, 32, dtype=f32), (384, 1))},
     ),
+    "a target size of 1 had no guard, so Expand never grew": (
+        "(float[n, 2] x, float[m, 2] like) => (float[] y) { s = Shape(like) y = Expand(x, s) }",
+        {},
+        *({"x": normal(n, 2), "like": normal(m, 2)} for n, m in ((1, 1), (1, 3), (4, 1), (1, 5))),
+    ),
+    "the same for a target that is fed": (
+        "(float[n] x, int64[1] s) => (float[] y) { y = Expand(x, s) }",
+        {},
+        *({"x": normal(n), "s": np.array([m])} for n, m in ((4, 1), (1, 3), (1, 1), (1, 5))),
+    ),
     "an infinite scale was applied to the sum": (
         """(int8[1, 2] x) => (float[] y) {
             a = DequantizeLinear(x, s)  b = DequantizeLinear(w, one)  y = MatMul(a, b)

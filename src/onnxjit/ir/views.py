@@ -177,7 +177,12 @@ def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
         either = len(set(sizes)) > 1 and [x for x in sizes if _may_be_either(x, size, axis)]
         if either and not isinstance(size, int):
             size = reduce(dims.maximum, sizes) * reduce(dims.minimum, [*sizes, 1])
-        if not all(_fits(x, size) if either else hint(x) == 1 or same(x, size) for x in sizes):
+        # Each size is guarded here, since not every shape belongs to a tensor that is stretched.
+        stretched = [hint(x) == 1 != hint(size) for x in sizes]
+        if not all(
+            _fits(x, size) if either else same(x, 1 if is_stretched else size)
+            for x, is_stretched in zip(sizes, stretched, strict=True)
+        ):
             listed = " and ".join(str(list(hints(shape))) for shape in shapes)
             raise Fail(f"the shapes {listed} do not broadcast")
         result.append(size)
