@@ -13,7 +13,7 @@ from onnxjit.cpu.convolutions import winograd_kernels
 from onnxjit.cpu.products import paired
 from tests.compilation import compile_and_run, normal
 from tests.cpu.hard_numbers import DATA, WEIGHTS
-from tests.support import assert_product, node_model
+from tests.support import assert_product, node_model, run_op
 
 
 @pytest.fixture(autouse=True)
@@ -185,3 +185,17 @@ def test_a_long_sum_of_equal_terms_does_not_drift(target, op, data, weights, att
     for value in np.random.default_rng(0).random(20, np.float32):
         [got] = session.run(None, {"x0": ones[0] * value})
         np.testing.assert_allclose(got, terms * float(value), rtol=1e-5)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_block_weights_take_data_of_any_size(target, bits):
+    random = np.random.default_rng(bits)
+    codes = random.integers(0, 1 << bits, (40, 2, 64), np.uint8)
+    scales = np.float32(random.uniform(0.02, 0.1, (40, 2)) / (1 << bits))
+    packed = codes if bits == 8 else codes[..., ::2] | codes[..., 1::2] << 4
+    weights = (codes - 2.0 ** (bits - 1)) * scales[..., None]
+    x = normal(5, 128)
+    x[0, 3], x[1, :8], x[2, 9], x[3], x[4, 1:] = -3.4e38, 3.4e38, 1.7e9, x[3] * 1e-33, 0
+    options = {"K": 128, "N": 40, "bits": bits, "block_size": 64, "domain": "com.microsoft"}
+    got = run_op("MatMulNBits", x, packed, scales, constants=[1, 2], **options)
+    assert_product(got, multiply, x, weights.reshape(40, 128))

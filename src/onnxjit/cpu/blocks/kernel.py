@@ -36,6 +36,12 @@ class BlockFormat:
     def codes_per_word(self) -> int:
         return 32 // self.bits
 
+    @property
+    def unit(self) -> float:
+        """What a code of 1 counts as until it is scaled. A power of two about as small as real
+        scales are, so that a run's sum overflows no sooner than one of dequantized weights."""
+        return 2.0 ** -(self.bits + 4)
+
 
 class Run:
     """One run of a panel. Each method gives a value for each vector of the panel's width."""
@@ -63,14 +69,15 @@ class Run:
         return [(x >> place * self.form.bits & mask).bitcast(INT32) for x in loaded]
 
     def centered(self, word: Dim, place: int) -> list[Value]:
-        """Codes less their zero points, as floats."""
-        mask, zeros = (1 << self.form.bits) - 1, self.zero_points(FLOAT32)
+        """Codes less their zero points, as floats in the format's unit."""
+        mask, unit = (1 << self.form.bits) - 1, self.form.unit
+        zeros = [zero * unit for zero in self.zero_points(FLOAT32)]
         if self.form.zero_points is FLOAT32:
             codes = [x.convert(FLOAT32) for x in self.field(word, place, mask)]
-            return [x - zero for x, zero in zip(codes, zeros, strict=True)]
+            return [x.fma(unit, -zero) for x, zero in zip(codes, zeros, strict=True)]
         # Where it lies, a code is the whole part of a float with the right exponent.
         half, shift = divmod(place * self.form.bits, 16)
-        power = self.code.constant(1 << 23 - shift, FLOAT32)
+        power = self.code.constant(unit * (1 << 23 - shift), FLOAT32)
         loaded = self._load(self._words + word * (VECTORS * self.lanes))
         codes = [x >> 16 * half & mask << shift | power.bitcast(UINT32) for x in loaded]
         return [x.bitcast(FLOAT32) - (zero + power) for x, zero in zip(codes, zeros, strict=True)]
@@ -191,4 +198,4 @@ class FloatKernel(BlockKernel):
         for vector, scale in enumerate(run.scales()):
             for row, totals in enumerate(sums):
                 whole = reduce(Value.__add__, (each[vector].get() for each in totals))
-                accumulate(tile, row, vector, whole, scale)
+                accumulate(tile, row, vector, whole, scale * (1 / form.unit))
