@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from onnxjit.ir import scalars
-from onnxjit.passes.rewrite import GENERAL
+from onnxjit.passes import pipeline
+from onnxjit.passes.rewrite import RuleSet, rule
 from tests.differential import builds, oracle, shrinking, trial
 from tests.differential.case import Case
 from tests.differential.generator import generate
@@ -23,11 +24,12 @@ def test_a_seed_always_gives_the_same_case():
 
 
 def test_a_wrong_rule_is_found_and_shrunk(monkeypatch):
+    @rule(scalars.SUBTRACT)
     def add_instead(tensor):
         left, right = tensor.inputs
         return left + right
 
-    monkeypatch.setitem(GENERAL._rules, scalars.SUBTRACT, [add_instead])
+    monkeypatch.setattr(pipeline, "GENERAL_RULES", RuleSet(add_instead))
     model = parse(
         """m (float[n, 40] x) => (float[n, 40] y, float[n, 40] z) {
             a = Mul(x, x)  b = Sub(a, x)  y = Ceil(b)  z = Floor(x)

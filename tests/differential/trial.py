@@ -5,10 +5,11 @@ from collections import Counter
 from contextlib import contextmanager
 from unittest import mock
 
-import onnxjit.cpu.compiler  # noqa: F401  (It registers every rule and template.)
-from onnxjit.cpu.kernel import LOWERING, TEMPLATES
+import onnxjit.cpu.compiler  # noqa: F401  (It registers every template.)
+from onnxjit.cpu.kernel import TEMPLATES
+from onnxjit.cpu.lowering import CPU_RULES
 from onnxjit.passes.dump import Dump
-from onnxjit.passes.rewrite import GENERAL
+from onnxjit.passes.rules import GENERAL_RULES
 from tests.differential import builds, hostile, peer
 from tests.differential.comparison import Expectation
 from tests.differential.generator import generate
@@ -65,10 +66,7 @@ def _follows_from_products(case, build, call, name, got):
 
 
 def rules_and_templates():
-    rules = [
-        rule for each in (GENERAL, LOWERING) for rules in each._rules.values() for rule in rules
-    ]
-    return sorted({rule.__name__ for rule in rules}) + sorted(
+    return sorted(rule.name for rule in (*GENERAL_RULES.rules, *CPU_RULES.rules)) + sorted(
         {f.__name__ for f in TEMPLATES.values()}
     )
 

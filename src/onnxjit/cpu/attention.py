@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from onnxjit import ir
-from onnxjit.cpu.kernel import LOWERING, Machine
+from onnxjit.cpu.kernel import Machine
 from onnxjit.cpu.products import words
 from onnxjit.cpu.products.rules import addressable
 from onnxjit.ir import Tensor, dims, linear, views
 from onnxjit.ir.tensor import Primitive, Role, node, topological
-from onnxjit.passes.rewrite import Declined, Outcome
+from onnxjit.passes.rewrite import Declined, Outcome, rule
 from onnxjit.runtime.dtypes import BFLOAT16
 
 # With `rounded`, queries and keys are words of two bfloat16 along the depth, and values along the
@@ -16,7 +16,7 @@ from onnxjit.runtime.dtypes import BFLOAT16
 TILED_ATTENTION = Primitive("attention", Role.ANCHOR, in_memory=(1, 2))
 
 
-@LOWERING.rule(linear.ATTENTION)
+@rule(linear.ATTENTION)
 def tile_attention(tensor: Tensor, machine: Machine) -> Outcome:
     query, key, value, *operands = tensor.inputs
     depth, value_depth, keys = query.shape[-1], value.shape[-1], key.shape[-2]

@@ -10,7 +10,8 @@ from onnxjit import cpu
 from onnxjit.codegen import target as targets
 from onnxjit.codegen.target import Target
 from onnxjit.cpu.constants import Constants
-from onnxjit.cpu.kernel import LOWERING, TEMPLATES, Machine
+from onnxjit.cpu.kernel import Machine
+from onnxjit.cpu.lowering import CPU_RULES
 from onnxjit.cpu.planner import Planner
 from onnxjit.ir import Tensor
 from onnxjit.ir.origins import Origins
@@ -18,20 +19,13 @@ from onnxjit.ir.region import Region
 from onnxjit.passes.dump import Dump
 from onnxjit.passes.images import run_image_by_image
 from onnxjit.passes.layout import Layouts
-from onnxjit.passes.pipeline import expanded, schedule_region
-from onnxjit.passes.rewrite import Outcome
+from onnxjit.passes.pipeline import schedule_region
 from onnxjit.runtime.plan import Plan
 from onnxjit.runtime.settings import Settings
 
-# Each module registers its own rules and templates.
+# Each module registers its own templates.
 for _module in pkgutil.walk_packages(cpu.__path__, f"{cpu.__name__}."):
     importlib.import_module(_module.name)
-
-
-@LOWERING.rule(None)
-def expand_without_template(tensor: Tensor, machine: Machine) -> Outcome:
-    """What no rule has lowered and no template takes is computed from simpler primitives."""
-    return expanded(tensor, TEMPLATES)
 
 
 class Compiler:
@@ -47,7 +41,7 @@ class Compiler:
         def lower(outputs: Sequence[Tensor], layouts: Layouts) -> list[Tensor]:
             if self.settings.optimize:
                 outputs = run_image_by_image(outputs, layouts, dump)
-            return LOWERING.apply(outputs, dump, Machine(self.target, self.settings, layouts))
+            return CPU_RULES.apply(outputs, dump, Machine(self.target, self.settings, layouts))
 
         with dump.origins.naming_failed_checks():
             schedule = schedule_region(region, lower, dump, optimize=self.settings.optimize)

@@ -9,21 +9,21 @@ from onnxjit.codegen.position import Position, steps
 from onnxjit.codegen.strided import SHORT_STRIDES
 from onnxjit.codegen.terms import Access, Lookup, Result
 from onnxjit.codegen.values import Pointer
-from onnxjit.cpu.kernel import LOWERING, KernelWriter, Machine, template
+from onnxjit.cpu.kernel import KernelWriter, Machine, template
 from onnxjit.cpu.loops import Loops
 from onnxjit.cpu.transposition import Transposition
 from onnxjit.ir import dims, views
 from onnxjit.ir.dims import Dim, Symbol
 from onnxjit.ir.tensor import Tensor, node
 from onnxjit.passes.layout import fresh_index, symbols_of, typical
-from onnxjit.passes.rewrite import Outcome
+from onnxjit.passes.rewrite import Outcome, rule
 
 # A tile's rows, and the elements in each. The last tile along an axis also takes the remainder.
 _TILE_ROWS, _TILE_COLUMNS = 32, 128
 _SMALLEST_SQUARE, _LARGEST_SQUARE = 8, 16
 
 
-@LOWERING.rule(views.PAD)
+@rule(views.PAD)
 def pad_short_runs_together(tensor: Tensor, machine: Machine) -> Outcome:
     """Join short axes, such as colours, to the padded one before them, to fill the vectors."""
     x, filler = tensor.inputs

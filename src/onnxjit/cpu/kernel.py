@@ -17,7 +17,6 @@ from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim, Symbol
 from onnxjit.ir.tensor import Primitive, Tensor
 from onnxjit.passes.layout import Layouts
-from onnxjit.passes.rewrite import RuleSet
 from onnxjit.passes.schedule import Kernel
 from onnxjit.runtime.abi import ALIGNMENT, Context, Status
 from onnxjit.runtime.dtypes import INT64, UINT8, DType
@@ -28,7 +27,7 @@ F = TypeVar("F", bound=Callable[..., object])
 
 @dataclass(frozen=True)
 class Machine:
-    """What the rules of `LOWERING` receive after the node."""
+    """What the rules of `CPU_RULES` receive after the node."""
 
     target: Target
     settings: Settings
@@ -40,8 +39,6 @@ class Machine:
         return self.settings.precision == "bfloat16" and "avx512bf16" in self.target.features
 
 
-# Rules that bring a graph into the form that the templates take, such as by packing weights.
-LOWERING = RuleSet()
 TEMPLATES: dict[Primitive | None, Callable[[KernelWriter], object]] = {}
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from onnxjit.cpu.kernel import LOWERING, KernelWriter, Machine, template
+from onnxjit.cpu.kernel import KernelWriter, Machine, template
 from onnxjit.cpu.rows import Rows
 from onnxjit.ir import dims, reductions
 from onnxjit.ir.tensor import Primitive, Role, Tensor, node
 from onnxjit.passes.layout import fresh_index
-from onnxjit.passes.rewrite import Outcome
+from onnxjit.passes.rewrite import Outcome, rule
 
 # So many results may all fall to one task.
 _FEW_RESULTS = 16
@@ -17,7 +17,7 @@ _MOST_PARTS, _LEAST_PART_ELEMENTS = 256, 1 << 15
 PARTIAL_REDUCE = Primitive("partial_reduce", Role.ANCHOR)
 
 
-@LOWERING.rule(reductions.REDUCE)
+@rule(reductions.REDUCE)
 def reduce_in_parts(tensor: Tensor, machine: Machine) -> Outcome:
     [x], combine = tensor.inputs, tensor.attrs["combine"]
     has_few = isinstance(tensor.size, int) and 0 < tensor.size <= _FEW_RESULTS

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from onnxjit import ir
-from onnxjit.cpu.kernel import LOWERING, Machine
+from onnxjit.cpu.kernel import Machine
 from onnxjit.ir import Tensor, dims, reductions
 from onnxjit.passes.layout import typical
-from onnxjit.passes.rewrite import Outcome
+from onnxjit.passes.rewrite import Outcome, rule
 
 _FEWEST_CHANNELS, _SHORTEST_ROW = 64, 1024
 
 
-@LOWERING.rule(reductions.NORMALIZE)
+@rule(reductions.NORMALIZE)
 def normalize_in_passes(tensor: Tensor, machine: Machine) -> Outcome:
     """One kernel would take a cache line from each of many far places, three times over.
 

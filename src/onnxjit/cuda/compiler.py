@@ -7,11 +7,9 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from onnxjit.codegen.terms import TARGET
-
-# Each of these registers its own rules and templates.
-from onnxjit.cuda import convolutions, modules, products, reductions, scatters  # noqa: F401
+from onnxjit.cuda import convolutions, modules, products, reductions, scatters
 from onnxjit.cuda.elements import RUN
-from onnxjit.cuda.kernel import LOWERING, TEMPLATES, KernelWriter, LibraryCall, Machine
+from onnxjit.cuda.kernel import TEMPLATES, KernelWriter, LibraryCall, Machine
 from onnxjit.cuda.lane import Lane
 from onnxjit.cuda.memory import Block
 from onnxjit.cuda.phase import Parameter, Phase, Reporting
@@ -27,16 +25,26 @@ from onnxjit.ir.tensor import Role, topological
 from onnxjit.passes.dump import Dump
 from onnxjit.passes.layout import Layouts
 from onnxjit.passes.pipeline import expanded, schedule_region
-from onnxjit.passes.rewrite import Outcome
+from onnxjit.passes.rewrite import Outcome, RuleSet, rule
 from onnxjit.passes.schedule import Buffer, Kernel, Loop, Schedule, kernels
 from onnxjit.passes.scratch import share_scratch
 
 _IN_LIBRARIES = (linear.MATMUL, linear.CONVOLUTION)
 
 
-@LOWERING.rule(None)
+@rule(None)
 def expand_without_template(tensor: Tensor, machine: Machine) -> Outcome:
     return expanded(tensor, TEMPLATES)
+
+
+CUDA_RULES = RuleSet(
+    convolutions.convolve_with_cudnn,
+    products.multiply_with_cublas,
+    reductions.reduce_in_parts,
+    reductions.expand_long_rows,
+    scatters.scatter_all_at_once,
+    expand_without_template,
+)
 
 
 def gap(tensor: Tensor) -> str | None:
@@ -77,7 +85,7 @@ class Compiler:
             if self._optimize:
                 outputs = products.join_siblings(outputs, dump)
             machine = Machine(lane.options, self._deterministic, layouts)
-            return LOWERING.apply(outputs, dump, machine)
+            return CUDA_RULES.apply(outputs, dump, machine)
 
         schedule = schedule_region(region, lower, dump, optimize=self._optimize)
         with lane.device:

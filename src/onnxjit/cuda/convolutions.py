@@ -5,18 +5,18 @@ from __future__ import annotations
 from onnxjit import ir
 from onnxjit.codegen.terms import Access
 from onnxjit.cuda.cudnn import Convolution
-from onnxjit.cuda.kernel import LOWERING, KernelWriter, LibraryCall, Machine, template
+from onnxjit.cuda.kernel import KernelWriter, LibraryCall, Machine, template
 from onnxjit.ir import dims, linear, views
 from onnxjit.ir.tensor import Primitive, Role, Tensor, node
 from onnxjit.passes.layout import Layouts, fresh_index
-from onnxjit.passes.rewrite import Outcome
+from onnxjit.passes.rewrite import Outcome, rule
 from onnxjit.passes.schedule import is_immediate
 
 # Its operands are dense, with their channels on the second axis unless `channels_last`.
 CUDNN_CONVOLUTION = Primitive("convolution", Role.ANCHOR, in_memory=(0, 1), takes_epilogue=False)
 
 
-@LOWERING.rule(linear.CONVOLUTION)
+@rule(linear.CONVOLUTION)
 def convolve_with_cudnn(tensor: Tensor, machine: Machine) -> Outcome:
     x, weights = tensor.inputs
     window, pads = tensor.attrs["window"], tensor.attrs["pads"]

@@ -1,4 +1,4 @@
-"""What the GPU's rules and templates are registered with, and write with."""
+"""What the GPU's rules receive, and what its templates write with."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim
 from onnxjit.ir.tensor import Primitive, Tensor
 from onnxjit.passes.layout import Layouts, typical
-from onnxjit.passes.rewrite import RuleSet
 from onnxjit.passes.schedule import Kernel
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -23,7 +22,7 @@ F = TypeVar("F", bound=Callable[..., object])
 
 @dataclass(frozen=True)
 class Machine:
-    """What the rules of `LOWERING` receive after the node."""
+    """What the rules of `CUDA_RULES` receive after the node."""
 
     options: Options
     is_deterministic: bool
@@ -38,7 +37,6 @@ class LibraryCall:
     operands: tuple[tuple[int, Dim], ...]  # The number of a buffer, and the first element in it.
 
 
-LOWERING = RuleSet()
 TEMPLATES: dict[Primitive | None, Callable[[KernelWriter], object]] = {}
 
 

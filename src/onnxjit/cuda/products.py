@@ -8,21 +8,18 @@ from collections.abc import Mapping, Sequence
 
 from onnxjit.codegen.terms import Access
 from onnxjit.cuda.cublas import Matrices, Product
-from onnxjit.cuda.kernel import LOWERING, KernelWriter, LibraryCall, Machine, template
+from onnxjit.cuda.kernel import KernelWriter, LibraryCall, Machine, template
 from onnxjit.ir import casts, dims, linear, views
 from onnxjit.ir.dims import Dim, Shape
 from onnxjit.ir.tensor import Primitive, Role, Tensor, node, topological
 from onnxjit.passes.dump import Dump
 from onnxjit.passes.layout import Layouts, fresh_index, strides, symbols_of
-from onnxjit.passes.rewrite import Outcome, RuleSet
+from onnxjit.passes.rewrite import Outcome, RuleSet, rule
 from onnxjit.passes.schedule import is_immediate
 from onnxjit.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 # Like `MATMUL`. Its operands may have 16 bits where its result has 32.
 GEMM = Primitive("gemm", Role.ANCHOR, in_memory=(0, 1), takes_epilogue=False)
-
-
-_JOINING = RuleSet()
 
 
 def join_siblings(roots: Sequence[Tensor], dump: Dump) -> list[Tensor]:
@@ -37,10 +34,11 @@ def join_siblings(roots: Sequence[Tensor], dump: Dump) -> list[Tensor]:
     uses = Counter(weights for group in by_input.values() for weights in group)
     families = ([each for each in group if uses[each] == 1] for group in by_input.values())
     siblings = {each: family for family in families if len(family) > 1 for each in family}
-    return _JOINING.apply(roots, dump, siblings) if siblings else list(roots)
+    joining = RuleSet(take_columns_of_joint_product)
+    return joining.apply(roots, dump, siblings) if siblings else list(roots)
 
 
-@_JOINING.rule(linear.MATMUL)
+@rule(linear.MATMUL)
 def take_columns_of_joint_product(
     tensor: Tensor, siblings: Mapping[Tensor, list[Tensor]]
 ) -> Outcome:
@@ -57,7 +55,7 @@ def take_columns_of_joint_product(
     return (x @ joint).slice(1, start, weights.shape[1])
 
 
-@LOWERING.rule(linear.MATMUL)
+@rule(linear.MATMUL)
 def multiply_with_cublas(tensor: Tensor, machine: Machine) -> Outcome:
     a, b = tensor.inputs
     if not tensor.dtype.is_float:

@@ -7,14 +7,14 @@ from onnxjit.codegen.position import Position
 from onnxjit.codegen.rowwise import FORMULAS, SCANS, may_regroup, row_terms
 from onnxjit.codegen.terms import Index
 from onnxjit.codegen.values import Value
-from onnxjit.cuda.kernel import LOWERING, KernelWriter, Machine, template
+from onnxjit.cuda.kernel import KernelWriter, Machine, template
 from onnxjit.cuda.rows import MANY_ROWS, Rows
 from onnxjit.ir import dims, leaves, reductions, views
 from onnxjit.ir.ordering import ARG_REDUCE, TOP_K
 from onnxjit.ir.scans import SCAN
 from onnxjit.ir.tensor import Tensor, node
 from onnxjit.passes.layout import fresh_index
-from onnxjit.passes.rewrite import Outcome
+from onnxjit.passes.rewrite import Outcome, rule
 from onnxjit.runtime import dtypes
 from onnxjit.runtime.dtypes import INT64
 
@@ -27,7 +27,7 @@ _LONGEST_ROW = 1 << 16
 MOST_CHOSEN = 1024
 
 
-@LOWERING.rule(reductions.REDUCE)
+@rule(reductions.REDUCE)
 def reduce_in_parts(tensor: Tensor, machine: Machine) -> Outcome:
     """A block cannot wait for another, so a long row with few neighbours takes two kernels."""
     [x], axes, combine = tensor.inputs, tensor.attrs["axes"], tensor.attrs["combine"]
@@ -55,7 +55,7 @@ def reduce_in_parts(tensor: Tensor, machine: Machine) -> Outcome:
     return x
 
 
-@LOWERING.rule(reductions.SOFTMAX, reductions.LOG_SOFTMAX, reductions.NORMALIZE)
+@rule(reductions.SOFTMAX, reductions.LOG_SOFTMAX, reductions.NORMALIZE)
 def expand_long_rows(tensor: Tensor, machine: Machine) -> Outcome:
     """Plain reductions can spread a row over the whole GPU."""
     assert tensor.op.expand is not None

@@ -11,14 +11,14 @@ from onnxjit.codegen.position import Position
 from onnxjit.codegen.terms import Result
 from onnxjit.codegen.values import Pointer, Value
 from onnxjit.cuda.elements import write_elements
-from onnxjit.cuda.kernel import LOWERING, KernelWriter, Machine, template
+from onnxjit.cuda.kernel import KernelWriter, Machine, template
 from onnxjit.cuda.phase import Phase
 from onnxjit.ir import dims, leaves, views
 from onnxjit.ir.dims import Dim, Symbol
 from onnxjit.ir.scatters import SCATTER
 from onnxjit.ir.tensor import Primitive, Role, Tensor, node
 from onnxjit.passes.layout import fresh_index, symbols_of
-from onnxjit.passes.rewrite import Outcome
+from onnxjit.passes.rewrite import Outcome, rule
 from onnxjit.runtime.dtypes import BOOL, INT64
 
 # Like `SCATTER`, with the updates joined in any order.
@@ -27,7 +27,7 @@ _FEW_IN_TURN = 32
 _ATOMICS = {"add": ("add", "add"), "maximum": ("umax", "max"), "minimum": ("umin", "min")}
 
 
-@LOWERING.rule(SCATTER)
+@rule(SCATTER)
 def scatter_all_at_once(tensor: Tensor, machine: Machine) -> Outcome:
     """Otherwise one thread applies, in turn, all the updates that might meet."""
     updates, target, combine = tensor.inputs[1], tensor.attrs["target"], tensor.attrs["combine"]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence
 
-import onnxjit.passes.rules  # noqa: F401
 from onnxjit.ir.printer import format_graph
 from onnxjit.ir.region import Region
 from onnxjit.ir.tensor import Primitive, Role, Tensor
@@ -13,7 +12,7 @@ from onnxjit.passes.dump import Dump
 from onnxjit.passes.fusion import fuse
 from onnxjit.passes.layout import Layouts
 from onnxjit.passes.picking import compute_only_picked
-from onnxjit.passes.rewrite import GENERAL
+from onnxjit.passes.rules import GENERAL_RULES
 from onnxjit.passes.schedule import Schedule, kernels
 
 
@@ -30,7 +29,7 @@ def schedule_region(
     dump.write("1-traced.txt", lambda: guards + format_graph(outputs, origins))
     verify(outputs, origins)
     if optimize:
-        outputs = compute_only_picked(GENERAL.apply(outputs, dump), dump)
+        outputs = compute_only_picked(GENERAL_RULES.apply(outputs, dump), dump)
     dump.write("2-rewritten.txt", lambda: format_graph(outputs, origins))
     outputs = lower(outputs, layouts)
     dump.write("3-lowered.txt", lambda: format_graph(outputs, origins))

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from onnxjit.ir.tensor import Primitive, Tensor, topological
 from onnxjit.passes.dump import Dump
 from onnxjit.runtime.errors import naming
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -23,22 +21,35 @@ class Declined:
 Outcome = Tensor | Declined | None
 
 
+@dataclass(frozen=True)
+class Rule:
+    """Takes a node, and returns an equal value that does not contain that node."""
+
+    function: Callable[..., Outcome]
+    roots: tuple[Primitive | None, ...]
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    def __call__(self, tensor: Tensor, *arguments: Any, **options: Any) -> Outcome:
+        return self.function(tensor, *arguments, **options)
+
+
+def rule(*roots: Primitive | None) -> Callable[[Callable[..., Outcome]], Rule]:
+    """Make a rule for nodes of these primitives. None means all, after their own rules."""
+    return lambda function: Rule(function, roots)
+
+
 class RuleSet:
-    """A rule takes a node, and returns an equal value that does not contain that node."""
+    """Of the rules for one primitive, the first in the list that fires wins."""
 
-    def __init__(self) -> None:
-        self._rules: dict[Primitive | None, list[Callable[..., Outcome]]] = {}
-
-    def rule(self, *roots: Primitive | None, first: bool = False) -> Callable[[F], F]:
-        """Register a rule for nodes of these primitives; None means all, after their own rules."""
-
-        def register(function: F) -> F:
-            for root in roots:
-                rules = self._rules.setdefault(root, [])
-                rules.insert(0 if first else len(rules), function)
-            return function
-
-        return register
+    def __init__(self, *rules: Rule) -> None:
+        self.rules = rules
+        self._by_root: dict[Primitive | None, list[Rule]] = {}
+        for each in rules:
+            for root in each.roots:
+                self._by_root.setdefault(root, []).append(each)
 
     def apply(self, roots: Sequence[Tensor], dump: Dump, *arguments: Any) -> list[Tensor]:
         """Rules receive `arguments` after the node. They see only the top of a constant."""
@@ -62,19 +73,19 @@ class RuleSet:
         return visit(roots)
 
     def _replace(self, tensor: Tensor, dump: Dump, arguments: Sequence[Any]) -> Tensor | None:
-        own = () if tensor.foldable else self._rules.get(tensor.op, ())
-        for rule in (*own, *self._rules.get(None, ())):
+        own = () if tensor.foldable else self._by_root.get(tensor.op, ())
+        for each in (*own, *self._by_root.get(None, ())):
             try:
-                outcome = rule(tensor, *arguments)
+                outcome = each.function(tensor, *arguments)
             except Exception:
                 # Entered only now, since most rules return at once.
                 with naming(dump.origins.origin(tensor)):
                     raise
             if isinstance(outcome, Declined):
-                dump.note_rewrite(rule.__name__, tensor, outcome.reason)
+                dump.note_rewrite(each.name, tensor, outcome.reason)
             elif outcome is not None and outcome is not tensor:
-                assert outcome.dtype is tensor.dtype, f"{rule.__name__} changed the type"
-                dump.note_rewrite(rule.__name__, tensor)
+                assert outcome.dtype is tensor.dtype, f"{each.name} changed the type"
+                dump.note_rewrite(each.name, tensor)
                 replacement = outcome.broadcast(tensor.shape)
                 dump.origins.replace(tensor, replacement, is_pattern=True)
                 return replacement
@@ -85,7 +96,3 @@ def rebuild(tensor: Tensor, inputs: Sequence[Tensor]) -> Tensor:
     if all(new is old for new, old in zip(inputs, tensor.inputs, strict=True)):
         return tensor
     return tensor.with_inputs(inputs)
-
-
-# Rules that suit every device. The modules of `passes.rules` add to it.
-GENERAL = RuleSet()

@@ -10,14 +10,14 @@ from onnxjit.codegen.values import Pointer
 from onnxjit.cpu.blocks.kernel import VECTORS, BlockFormat, BlockKernel, FloatKernel, fetch_start
 from onnxjit.cpu.blocks.rounded_kernel import RoundedKernel
 from onnxjit.cpu.blocks.rounded_runs import round_runs
-from onnxjit.cpu.kernel import LOWERING, KernelWriter, Machine, Phase, template
+from onnxjit.cpu.kernel import KernelWriter, Machine, Phase, template
 from onnxjit.cpu.products.rules import addressable, part
 from onnxjit.ir import Tensor, dims, quantized, views
 from onnxjit.ir.dims import Dim, Symbol
 from onnxjit.ir.evaluator import evaluate
 from onnxjit.ir.tensor import Primitive, Role, node
 from onnxjit.passes.layout import fresh_index, strides
-from onnxjit.passes.rewrite import Outcome
+from onnxjit.passes.rewrite import Outcome, rule
 from onnxjit.runtime.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32
 
 _BLOCK_ROWS = 128
@@ -26,7 +26,7 @@ _BLOCK_ROWS = 128
 BLOCK_PRODUCT = Primitive("block_product", Role.ANCHOR, in_memory=(0, 1, 2, 3))
 
 
-@LOWERING.rule(quantized.BLOCK_MATMUL)
+@rule(quantized.BLOCK_MATMUL)
 def pack_blocks(tensor: Tensor, machine: Machine) -> Outcome:
     left, packed, scales, zero_points = tensor.inputs
     depth, bits = left.shape[1], tensor.attrs["bits"]

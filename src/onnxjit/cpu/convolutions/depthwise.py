@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from onnxjit.codegen.builder import Variable
 from onnxjit.codegen.position import Position, Step, steps
 from onnxjit.codegen.values import Value
-from onnxjit.cpu.kernel import LOWERING, KernelWriter, Machine, Phase, template
+from onnxjit.cpu.kernel import KernelWriter, Machine, Phase, template
 from onnxjit.cpu.products.conditioning import MAX_SEQUENTIAL_TERMS
 from onnxjit.cpu.products.rules import addressable
 from onnxjit.ir import Tensor, dims, linear, views
 from onnxjit.ir.dims import Dim, Symbol
 from onnxjit.ir.tensor import Primitive, Role, node
 from onnxjit.passes.layout import fresh_index
-from onnxjit.passes.rewrite import Declined, Outcome
+from onnxjit.passes.rewrite import Declined, Outcome, rule
 from onnxjit.runtime.dtypes import INT64
 
 # Neighbouring results computed together, so that they share loads.
@@ -27,7 +27,7 @@ _WIDEST, _LONG, _PIECE, _MOST_LONG_DILATION = 64, 17, 8, 16
 DEPTHWISE = Primitive("depthwise", Role.ANCHOR, in_memory=(0, 1))
 
 
-@LOWERING.rule(linear.CONVOLUTION, first=True)
+@rule(linear.CONVOLUTION)
 def convolve_depthwise(tensor: Tensor, machine: Machine) -> Outcome:
     x, weights = tensor.inputs
     group, features = weights.shape[-2:]

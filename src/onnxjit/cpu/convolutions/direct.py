@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from onnxjit import ir
-from onnxjit.cpu.kernel import LOWERING, Machine
+from onnxjit.cpu.kernel import Machine
 from onnxjit.cpu.products.rules import contract
 from onnxjit.cpu.products.words import convolve_words
 from onnxjit.ir import Tensor, dims, linear, views
 from onnxjit.passes.layout import fresh_index, strides, typical
-from onnxjit.passes.rewrite import Outcome
+from onnxjit.passes.rewrite import Outcome, rule
 from onnxjit.runtime.dtypes import BFLOAT16, FLOAT32
 
 
-@LOWERING.rule(linear.CONVOLUTION)
+@rule(linear.CONVOLUTION)
 def convolve_directly(tensor: Tensor, machine: Machine) -> Outcome:
     """A product whose left side is a view of the windows, so that none of them is copied."""
     x, weights = tensor.inputs

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from onnxjit import ir
-from onnxjit.cpu.convolutions import depthwise  # noqa: F401  (The rule below must go first.)
-from onnxjit.cpu.kernel import LOWERING, Machine
+from onnxjit.cpu.kernel import Machine
 from onnxjit.ir import Tensor, dims, linear, views
 from onnxjit.ir.tensor import node
-from onnxjit.passes.rewrite import Outcome
+from onnxjit.passes.rewrite import Outcome, rule
 
 
-@LOWERING.rule(linear.CONVOLUTION, first=True)
+@rule(linear.CONVOLUTION)
 def convolve_each_channel(tensor: Tensor, machine: Machine) -> Outcome:
     x, weights = tensor.inputs
     *kernel, group_channels, features = weights.shape

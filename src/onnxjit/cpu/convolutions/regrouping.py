@@ -5,18 +5,18 @@ from __future__ import annotations
 from onnxjit import ir
 from onnxjit.cpu.convolutions import winograd
 from onnxjit.cpu.convolutions.winograd_transforms import TAPS
-from onnxjit.cpu.kernel import LOWERING, Machine
+from onnxjit.cpu.kernel import Machine
 from onnxjit.ir import Tensor, dims, linear, views
 from onnxjit.ir.dims import Dim
 from onnxjit.ir.tensor import node
-from onnxjit.passes.rewrite import Declined, Outcome
+from onnxjit.passes.rewrite import Declined, Outcome, rule
 from onnxjit.runtime.dtypes import FLOAT32
 
 # Regrouping copies the image, so the multiplications must fall by this factor.
 _LEAST_SAVING = 1.8
 
 
-@LOWERING.rule(linear.CONVOLUTION, first=True)
+@rule(linear.CONVOLUTION)
 def regroup_for_winograd(tensor: Tensor, machine: Machine) -> Outcome:
     (x, weights), window = tensor.inputs, tensor.attrs["window"]
     if weights.shape[-4:-1] != (TAPS, TAPS, x.shape[-1]) or tensor.size == 0:

@@ -13,7 +13,7 @@ import numpy as np
 from onnxjit import ir
 from onnxjit.cpu.convolutions.winograd_guard import MAX_SEQUENTIAL_CHANNELS, guard_table
 from onnxjit.cpu.convolutions.winograd_transforms import POINTS, TAPS, transforms
-from onnxjit.cpu.kernel import LOWERING, Machine
+from onnxjit.cpu.kernel import Machine
 from onnxjit.cpu.products import conditioning
 from onnxjit.cpu.products.micro_kernel import Arithmetic
 from onnxjit.cpu.products.rules import addressable, contract, pack, product
@@ -22,7 +22,7 @@ from onnxjit.ir import Tensor, dims, linear, views
 from onnxjit.ir.evaluator import evaluate
 from onnxjit.ir.tensor import Primitive, Role, node
 from onnxjit.passes.layout import likely_size, typical
-from onnxjit.passes.rewrite import Declined, Outcome
+from onnxjit.passes.rewrite import Declined, Outcome, rule
 from onnxjit.runtime.dtypes import FLOAT32
 
 PLAIN = Arithmetic(FLOAT32, FLOAT32, FLOAT32)
@@ -61,7 +61,7 @@ def saving(tensor: Tensor) -> float:
     return _cost(tensor, 1) / min(_cost(tensor, side) for side in POINTS)
 
 
-@LOWERING.rule(linear.CONVOLUTION, first=True)
+@rule(linear.CONVOLUTION)
 def convolve_by_winograd(tensor: Tensor, machine: Machine) -> Outcome:
     (x, weights), window = tensor.inputs, tensor.attrs["window"]
     if weights.shape[:-1] != (TAPS, TAPS, x.shape[-1]) or window != linear.Window((1, 1), (1, 1)):

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from onnxjit.cpu.kernel import LOWERING, Machine
+from onnxjit.cpu.kernel import Machine
 from onnxjit.cpu.products.rules import CONTRACTION
 from onnxjit.cpu.products.words import multiply_words
 from onnxjit.ir import Tensor
-from onnxjit.passes.rewrite import Declined, Outcome
+from onnxjit.passes.rewrite import Declined, Outcome, rule
 from onnxjit.runtime.dtypes import BFLOAT16, FLOAT32
 
 
-@LOWERING.rule(CONTRACTION, first=True)
+@rule(CONTRACTION)
 def multiply_in_bfloat16(tensor: Tensor, machine: Machine) -> Outcome:
     left, right = tensor.inputs
     if not machine.uses_bfloat16 or tensor.dtype is not FLOAT32:

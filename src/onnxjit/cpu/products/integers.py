@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from onnxjit import ir
 from onnxjit.codegen import dot
-from onnxjit.cpu.kernel import LOWERING, Machine
+from onnxjit.cpu.kernel import Machine
 from onnxjit.cpu.products.words import convolve_words, multiply_words
 from onnxjit.ir import Tensor, quantized
-from onnxjit.passes.rewrite import Outcome
+from onnxjit.passes.rewrite import Outcome, rule
 from onnxjit.runtime.dtypes import INT16, INT32, UINT8, DType
 
 
@@ -16,7 +16,7 @@ def _part(machine: Machine) -> DType:
     return UINT8 if dot.has_byte_dot(machine.target) else INT16
 
 
-@LOWERING.rule(quantized.INTEGER_MATMUL)
+@rule(quantized.INTEGER_MATMUL)
 def multiply_bytes(tensor: Tensor, machine: Machine) -> Outcome:
     left, right = tensor.inputs
     if left.shape[-1] == 0 or tensor.size == 0:
@@ -24,7 +24,7 @@ def multiply_bytes(tensor: Tensor, machine: Machine) -> Outcome:
     return multiply_words(left, right, _part(machine), INT32, machine)
 
 
-@LOWERING.rule(quantized.INTEGER_CONVOLUTION)
+@rule(quantized.INTEGER_CONVOLUTION)
 def convolve_bytes(tensor: Tensor, machine: Machine) -> Outcome:
     x, weights = tensor.inputs
     if tensor.size == 0 or weights.size == 0:

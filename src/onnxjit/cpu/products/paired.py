@@ -29,7 +29,7 @@ from onnxjit.codegen.shuffles import fold_lanes
 from onnxjit.codegen.target import Target
 from onnxjit.codegen.terms import TARGET
 from onnxjit.codegen.values import Pointer, Value
-from onnxjit.cpu.kernel import LOWERING, KernelWriter, Machine, Phase, template
+from onnxjit.cpu.kernel import KernelWriter, Machine, Phase, template
 from onnxjit.cpu.products import conditioning
 from onnxjit.cpu.products.conditioning import MAX_STRENGTH, MIN_TERMS, ROUNDING, TOLERANCE, inverse
 from onnxjit.cpu.products.micro_kernel import MOST_ROWS, Arithmetic, Method, Sums
@@ -39,7 +39,7 @@ from onnxjit.ir import Tensor, dims, views
 from onnxjit.ir.evaluator import evaluate
 from onnxjit.ir.tensor import Primitive, Role, node
 from onnxjit.passes.layout import fresh_index
-from onnxjit.passes.rewrite import Declined, Outcome
+from onnxjit.passes.rewrite import Declined, Outcome, rule
 from onnxjit.runtime.dtypes import BOOL, FLOAT32, INT32, Array
 
 # Below these sizes, scaling the rows costs more than the identity saves.
@@ -126,7 +126,7 @@ class Paired(Arithmetic):
         return max(1, min(MOST_ROWS, (target.registers - 2 * vectors - 4) // vectors))
 
 
-@LOWERING.rule(CONTRACTION, first=True)
+@rule(CONTRACTION)
 def multiply_in_pairs(tensor: Tensor, machine: Machine) -> Outcome:
     (left, right), depth_rank, target = tensor.inputs, tensor.attrs["depth_rank"], machine.target
     if (

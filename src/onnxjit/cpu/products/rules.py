@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from onnxjit import ir
-from onnxjit.cpu.kernel import LOWERING, Machine
+from onnxjit.cpu.kernel import Machine
 from onnxjit.cpu.products.conditioning import MAX_SEQUENTIAL_TERMS
 from onnxjit.cpu.products.micro_kernel import Arithmetic
 from onnxjit.cpu.products.narrow_weights import narrowed
@@ -17,7 +17,7 @@ from onnxjit.ir import Tensor, dims, linear, views
 from onnxjit.ir.dims import Dim
 from onnxjit.ir.tensor import Primitive, Role, node
 from onnxjit.passes.layout import fresh_index, strides, typical
-from onnxjit.passes.rewrite import Outcome
+from onnxjit.passes.rewrite import Outcome, rule
 
 # [*batch, *rows, *depth] times [*batch, depth, columns] gives [*batch, *rows, columns].
 # Rules choose an arithmetic for it, and make a PRODUCT of it.
@@ -33,12 +33,12 @@ def contract(left: Tensor, right: Tensor, depth_rank: int = 1) -> Tensor:
     return node(CONTRACTION, [left, right], left.dtype, shape, depth_rank=depth_rank)
 
 
-@LOWERING.rule(linear.MATMUL)
+@rule(linear.MATMUL)
 def contract_matmul(tensor: Tensor, machine: Machine) -> Outcome:
     return contract(tensor.inputs[0], tensor.inputs[1])
 
 
-@LOWERING.rule(CONTRACTION)
+@rule(CONTRACTION)
 def multiply_plainly(tensor: Tensor, machine: Machine) -> Outcome:
     left, right = tensor.inputs
     return product(left, right, machine, depth_rank=tensor.attrs["depth_rank"])

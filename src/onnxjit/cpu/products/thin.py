@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from onnxjit.cpu.kernel import LOWERING, Machine
-from onnxjit.cpu.products import paired  # noqa: F401  (The rule below must go first.)
+from onnxjit.cpu.kernel import Machine
 from onnxjit.cpu.products.rules import CONTRACTION
 from onnxjit.ir import Tensor, dims, views
 from onnxjit.passes.layout import fresh_index, strides, typical
-from onnxjit.passes.rewrite import Outcome
+from onnxjit.passes.rewrite import Outcome, rule
 
 
-@LOWERING.rule(CONTRACTION, first=True)
+@rule(CONTRACTION)
 def sum_thin_product(tensor: Tensor, machine: Machine) -> Outcome:
     left, right = tensor.inputs
     *batch, _, columns = right.shape

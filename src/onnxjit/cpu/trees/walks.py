@@ -14,13 +14,14 @@ from onnxjit import ir
 from onnxjit.codegen.builder import Variable
 from onnxjit.codegen.position import Position, steps
 from onnxjit.codegen.values import Pointer, Value
-from onnxjit.cpu.kernel import LOWERING, KernelWriter, Machine, Phase, template
+from onnxjit.cpu.kernel import KernelWriter, Machine, Phase, template
 from onnxjit.cpu.trees import sweep_tables
 from onnxjit.cpu.trees.sweep_kernel import Sweeper
 from onnxjit.ir import Tensor, dims, forests, reductions, views
 from onnxjit.ir.dims import Dim, Symbol
 from onnxjit.ir.evaluator import evaluate
 from onnxjit.ir.tensor import node
+from onnxjit.passes.rewrite import rule
 from onnxjit.runtime.dtypes import INT64
 
 # Walks at once. Each keeps its place in a register.
@@ -40,7 +41,7 @@ def _walk_cycles(trees: int, deepest: int) -> int:
     return trees * (2 * min(deepest, _DEEPEST_BLIND) + 3)
 
 
-@LOWERING.rule(forests.FOREST)
+@rule(forests.FOREST)
 def lay_out_trees(tensor: Tensor, machine: Machine) -> Tensor:
     keys, *tables = tensor.inputs
     records, depths = evaluate(tables[:2])

@@ -8,7 +8,7 @@ from collections import defaultdict
 from onnxjit.ir import Tensor, scalars
 from onnxjit.ir.tensor import Primitive
 from onnxjit.ir.views import uniform_value
-from onnxjit.passes.rewrite import GENERAL, Declined, Outcome
+from onnxjit.passes.rewrite import Declined, Outcome, rule
 
 # Coefficients by the powers of the variables.
 Polynomial = dict[tuple[int, ...], float]
@@ -23,7 +23,7 @@ _FORMS: dict[Primitive, tuple[Primitive, Polynomial]] = {
 }
 
 
-@GENERAL.rule(scalars.MULTIPLY, scalars.DIVIDE)
+@rule(scalars.MULTIPLY, scalars.DIVIDE)
 def recognize_gelu(tensor: Tensor, *, bits: int | None = None) -> Outcome:
     """Constants may differ only by their rounding: to `bits` of mantissa, or to the tensor's."""
     if not tensor.dtype.is_float:

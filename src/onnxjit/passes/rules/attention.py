@@ -7,13 +7,13 @@ from itertools import pairwise
 from onnxjit.ir import Tensor, linear, reductions, scalars, views
 from onnxjit.ir.linear import ScoreStep
 from onnxjit.ir.tensor import node
-from onnxjit.passes.rewrite import GENERAL, Declined, Outcome
+from onnxjit.passes.rewrite import Declined, Outcome, rule
 from onnxjit.runtime.dtypes import FLOAT32
 
 _MOST_STEPS = 8
 
 
-@GENERAL.rule(linear.MATMUL)
+@rule(linear.MATMUL)
 def recognize_attention(tensor: Tensor) -> Outcome:
     weights, value = tensor.inputs
     # Products with one matrix on the right have lost their leading axes of size 1.

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from onnxjit.ir import Tensor, casts, linear, reductions, scalars, views
-from onnxjit.passes.rewrite import GENERAL, Outcome
+from onnxjit.passes.rewrite import Outcome, rule
 from onnxjit.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 _MOST_NODES = 16
 
 
-@GENERAL.rule(linear.MATMUL, first=True)
+@rule(linear.MATMUL)
 def skip_rounding_within_attention(tensor: Tensor) -> Outcome:
     """Without the casts between its steps, attention is more exact and can be one kernel."""
     weights, value = tensor.inputs

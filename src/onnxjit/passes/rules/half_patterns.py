@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnxjit.ir import Tensor, casts, narrow, reductions, scalars
 from onnxjit.ir.tensor import Role, topological
-from onnxjit.passes.rewrite import GENERAL, Outcome, rebuild
+from onnxjit.passes.rewrite import Outcome, rebuild, rule
 from onnxjit.passes.rules.activations import recognize_gelu
 from onnxjit.passes.rules.norms import recognize_normalization, recognize_softmax
 from onnxjit.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
@@ -13,7 +13,7 @@ from onnxjit.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 _REACH = 24
 
 
-@GENERAL.rule(casts.CAST)
+@rule(casts.CAST)
 def recognize_between_roundings(tensor: Tensor) -> Outcome:
     """The pattern's operand and result keep their rounding. Its inner steps lose theirs."""
     [wide] = tensor.inputs

@@ -6,11 +6,11 @@ from onnxjit import ir
 from onnxjit.ir import Tensor, scalars
 from onnxjit.ir.intervals import interval_of
 from onnxjit.ir.views import uniform_value
-from onnxjit.passes.rewrite import GENERAL, Outcome
+from onnxjit.passes.rewrite import Outcome, rule
 from onnxjit.runtime.dtypes import BOOL, INT32, UINT32
 
 
-@GENERAL.rule(scalars.LESS, scalars.LESS_EQUAL)
+@rule(scalars.LESS, scalars.LESS_EQUAL)
 def decide_comparison(tensor: Tensor) -> Outcome:
     if not tensor.inputs[0].dtype.is_integer:
         return None
@@ -21,13 +21,13 @@ def decide_comparison(tensor: Tensor) -> Outcome:
     return ir.constant(False, BOOL) if left.low + gap > right.high else None
 
 
-@GENERAL.rule(scalars.REQUIRE)
+@rule(scalars.REQUIRE)
 def drop_check_that_holds(tensor: Tensor) -> Outcome:
     x, holds = tensor.inputs
     return x if uniform_value(holds) else None
 
 
-@GENERAL.rule(scalars.DIVIDE, scalars.REMAINDER)
+@rule(scalars.DIVIDE, scalars.REMAINDER)
 def divide_in_32_bits(tensor: Tensor) -> Outcome:
     if not tensor.dtype.is_integer or tensor.dtype.bits < 64:
         return None

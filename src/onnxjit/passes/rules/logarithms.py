@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxjit.ir import Tensor, casts, reductions, scalars, views
-from onnxjit.passes.rewrite import GENERAL, Outcome
+from onnxjit.passes.rewrite import Outcome, rule
 from onnxjit.runtime.dtypes import BFLOAT16, FLOAT16
 
 
@@ -14,7 +14,7 @@ def _unrounded(x: Tensor) -> Tensor:
     return x
 
 
-@GENERAL.rule(scalars.LOG)
+@rule(scalars.LOG)
 def keep_small_terms_of_log_sum_exp(tensor: Tensor) -> Outcome:
     """log(sum(exp(x))), where the largest term is usually 1 and would swallow the others."""
     argument = _unrounded(tensor.inputs[0])
@@ -30,7 +30,7 @@ def keep_small_terms_of_log_sum_exp(tensor: Tensor) -> Outcome:
     return None
 
 
-@GENERAL.rule(scalars.SUBTRACT)
+@rule(scalars.SUBTRACT)
 def recognize_log_softmax(tensor: Tensor) -> Outcome:
     shifted = tensor.inputs[0]
     if shifted.op is not scalars.SUBTRACT:

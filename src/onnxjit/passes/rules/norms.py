@@ -9,7 +9,7 @@ from __future__ import annotations
 from onnxjit import ir
 from onnxjit.ir import Tensor, reductions, scalars, views
 from onnxjit.ir.views import uniform_value
-from onnxjit.passes.rewrite import GENERAL, Declined, Outcome
+from onnxjit.passes.rewrite import Declined, Outcome, rule
 
 
 def _below(tensor: Tensor, *ops: object) -> Tensor | None:
@@ -23,7 +23,7 @@ def _below(tensor: Tensor, *ops: object) -> Tensor | None:
     return tensor
 
 
-@GENERAL.rule(scalars.DIVIDE, scalars.MULTIPLY)
+@rule(scalars.DIVIDE, scalars.MULTIPLY)
 def recognize_normalization(tensor: Tensor) -> Outcome:
     """x / sqrt(mean(x * x) + epsilon), where x may have had its mean taken off."""
     if not tensor.dtype.is_float:
@@ -51,7 +51,7 @@ def recognize_normalization(tensor: Tensor) -> Outcome:
     return None
 
 
-@GENERAL.rule(scalars.DIVIDE)
+@rule(scalars.DIVIDE)
 def recognize_softmax(tensor: Tensor) -> Outcome:
     weights, divisor = tensor.inputs
     total = _below(divisor, reductions.REDUCE)

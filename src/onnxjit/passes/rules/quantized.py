@@ -12,7 +12,7 @@ from onnxjit.ir import Dim, Tensor, casts, dims, linear, quantized, scalars, vie
 from onnxjit.ir.dims import Symbol
 from onnxjit.ir.evaluator import evaluate
 from onnxjit.passes.layout import fresh_index
-from onnxjit.passes.rewrite import GENERAL, Declined, Outcome
+from onnxjit.passes.rewrite import Declined, Outcome, rule
 from onnxjit.runtime.dtypes import FLOAT32, INT8, INT32, UINT8
 
 # An int32 holds the sum of this many products of two bytes.
@@ -92,7 +92,7 @@ def _may_be_infinite(*scales: Tensor) -> Declined | None:
     return Declined("a scale is not a finite constant")
 
 
-@GENERAL.rule(linear.MATMUL, first=True)
+@rule(linear.MATMUL)
 def multiply_codes(tensor: Tensor) -> Outcome:
     a, b = map(_coded, tensor.inputs)
     if a is None or b is None or a.codes.shape[-1] < 1:
@@ -107,7 +107,7 @@ def multiply_codes(tensor: Tensor) -> Outcome:
     return total.cast(FLOAT32) * (a_scale * b_scale)
 
 
-@GENERAL.rule(linear.CONVOLUTION, first=True)
+@rule(linear.CONVOLUTION)
 def convolve_codes(tensor: Tensor) -> Outcome:
     x, weights = map(_coded, tensor.inputs)
     if x is None or weights is None or x.codes.size < 1 or weights.codes.size < 1:
@@ -136,7 +136,7 @@ def convolve_codes(tensor: Tensor) -> Outcome:
     return total.move_axis(1, -1).cast(FLOAT32) * (x_scale * weight_scale)
 
 
-@GENERAL.rule(linear.MATMUL)
+@rule(linear.MATMUL)
 def keep_weights_packed(tensor: Tensor) -> Outcome:
     """Floats times dequantized weights, which would otherwise be held as float32."""
     a, b = tensor.inputs

@@ -6,13 +6,13 @@ from onnxjit import ir
 from onnxjit.ir import Tensor, casts, leaves, linear, scalars, views
 from onnxjit.ir.evaluator import evaluate
 from onnxjit.ir.views import uniform_value
-from onnxjit.passes.rewrite import GENERAL, Declined, Outcome
+from onnxjit.passes.rewrite import Declined, Outcome, rule
 
 # Larger constants keep their structure for the rules that pack weights.
 _INSPECTED_ELEMENTS = 4096
 
 
-@GENERAL.rule(None)
+@rule(None)
 def fold_uniform_constant(tensor: Tensor) -> Outcome:
     """A constant with one value throughout becomes a literal, which other rules can match."""
     if not tensor.foldable or uniform_value(tensor) is not None:
@@ -27,7 +27,7 @@ def fold_uniform_constant(tensor: Tensor) -> Outcome:
     return leaves.constant(array.reshape(-1)[:1].reshape(())).broadcast(tensor.shape)
 
 
-@GENERAL.rule(scalars.MULTIPLY, scalars.DIVIDE)
+@rule(scalars.MULTIPLY, scalars.DIVIDE)
 def drop_unit_factor(tensor: Tensor) -> Outcome:
     left, right = tensor.inputs
     if uniform_value(right) == 1:
@@ -35,14 +35,14 @@ def drop_unit_factor(tensor: Tensor) -> Outcome:
     return right if tensor.op is scalars.MULTIPLY and uniform_value(left) == 1 else None
 
 
-@GENERAL.rule(scalars.WHERE)
+@rule(scalars.WHERE)
 def select_by_constant(tensor: Tensor) -> Outcome:
     condition, chosen, otherwise = tensor.inputs
     known = uniform_value(condition)
     return None if known is None else chosen if known else otherwise
 
 
-@GENERAL.rule(casts.CAST, *scalars.BY_NAME.values())
+@rule(casts.CAST, *scalars.BY_NAME.values())
 def compute_before_broadcast(tensor: Tensor) -> Outcome:
     """Compute once along the axes on which every operand only repeats."""
     repeated = set(range(tensor.rank))
@@ -54,7 +54,7 @@ def compute_before_broadcast(tensor: Tensor) -> Outcome:
     return ir.tensor.node(tensor.op, operands, tensor.dtype, operands[0].shape, **tensor.attrs)
 
 
-@GENERAL.rule(linear.CONVOLUTION)
+@rule(linear.CONVOLUTION)
 def pad_in_convolution(tensor: Tensor) -> Outcome:
     """Models from TensorFlow pad in a node of their own, which would cost a copy."""
     x, weights = tensor.inputs
