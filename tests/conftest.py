@@ -3,7 +3,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from onnxjit.codegen.target import runnable
+from onnxjit.codegen.isa.target import runnable
 from tests.differential.guards import guard_pages
 
 # Set for child processes too. The tests of the cache give it a folder of their own.

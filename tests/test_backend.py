@@ -6,7 +6,7 @@ import pytest
 from onnx import helper
 
 from onnxjit import backend
-from onnxjit.runtime.errors import InvalidArgument
+from onnxjit.base.errors import InvalidArgument
 from tests.support import parse
 
 MODEL = parse("g (float[n] a, float[n] b) => (float[n] y, float[n] z) {y = Sub(a, b) z = Neg(a)}")

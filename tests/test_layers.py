@@ -11,20 +11,21 @@ import onnxjit
 ROOT = Path(onnxjit.__file__).parent
 # Each may import only those before it.
 LAYERS = [
+    "base",
     "runtime",
     "ir",
     "frontend",
     "passes",
     "codegen",
-    "cpu",
-    "cuda",
+    "backends",
     "engine",
     "api",
+    "tools",
     "serve",
     "cli",
     "cluster",
 ]
-# These build on the API. Beside it they may use only the plain data of `runtime`.
+# These build on the API. Beside it they may use only the plain data of `base` and `runtime`.
 CLIENTS = {"serve", "cli", "cluster"}
 PEERS = {"onnxruntime", "openvino"}
 
@@ -50,7 +51,7 @@ def imports(package):
 def layer_of(parts):
     """What the top package exports belongs to the API."""
     if parts[1:2] == ["version"]:
-        return "runtime"
+        return "base"
     return parts[1] if parts[1:] and parts[1] in LAYERS else "api"
 
 
@@ -62,7 +63,7 @@ def test_every_package_is_a_layer():
 def test_a_layer_imports_only_those_below_it(layer):
     allowed = set(LAYERS[: LAYERS.index(layer) + 1])
     if layer in CLIENTS:
-        allowed &= {"runtime", "api", *CLIENTS}
+        allowed &= {"base", "runtime", "api", "tools", *CLIENTS}
     ours = ((place, parts) for place, parts in imports(layer) if parts[0] == "onnxjit")
     assert [place for place, parts in ours if layer_of(parts) not in allowed] == []
 

@@ -1,6 +1,6 @@
 """Fits the polynomials of codegen/vecmath, and prints its `coefficients` module.
 
-python tools/fit_coefficients.py > src/onnxjit/codegen/vecmath/coefficients.py
+python tools/fit_coefficients.py > src/onnxjit/codegen/math/vecmath/coefficients.py
 """
 
 from __future__ import annotations
@@ -125,7 +125,7 @@ def fit(problem: Problem, bits: int) -> list[Any]:
 
 def main() -> None:
     print('"""Minimax polynomials, lowest power first. Written by tools/fit_coefficients.py."""\n')
-    print("from onnxjit.runtime.dtypes import FLOAT32, FLOAT64\n\n# fmt: off")
+    print("from onnxjit.base.dtypes import FLOAT32, FLOAT64\n\n# fmt: off")
     for pair in zip(problems(32), problems(64), strict=True):
         print(f"\n# {pair[0].formula}\n{pair[0].name} = {{")
         for bits, problem in zip((32, 64), pair, strict=True):

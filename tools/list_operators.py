@@ -5,9 +5,10 @@ from pathlib import Path
 
 import onnx.defs
 
-from onnxjit.frontend import ops, registry, schemas
-from onnxjit.frontend.control import STRUCTURES
-from onnxjit.runtime import dtypes
+from onnxjit.base import dtypes
+from onnxjit.frontend import ops, registry
+from onnxjit.frontend.load import schemas
+from onnxjit.frontend.program.control import STRUCTURES
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import onnx.defs
 
-from onnxjit.frontend.schemas import REVIEWED
+from onnxjit.frontend.load.schemas import REVIEWED
 
 
 def describe(schema):

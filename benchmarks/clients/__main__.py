@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.clients import jobs
-from onnxjit.cli.comparison import compare
+from onnxjit.tools.comparison import compare
 
 PREFIXES = {"onnxruntime": [], "onnxjit": [sys.executable, "-m", "onnxjit", "exec", "--"]}
 # On this voice, onnxruntime differs from itself by more than 1e-4 when its optimizer is turned off.

@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.models.contents import read_contents
 from benchmarks.models.runtimes import OPENERS, OURS, REFERENCE
 from benchmarks.models.workers import Failed, Worker
-from onnxjit.cpu import peak
+from onnxjit.backends.cpu import peak
 
 # Of each output's range. Runtimes round quantised activations differently, and all count as right.
 _TOLERANCE, _LOW_PRECISION_TOLERANCE = 1e-4, 0.2

@@ -13,7 +13,8 @@ import numpy as np
 
 import benchmarks.operators
 import onnxjit
-from onnxjit.frontend import control, ops, registry
+from onnxjit.frontend import ops, registry
+from onnxjit.frontend.program import control
 from tests.conformance.corpus import operators
 from tests.support import assert_close
 

@@ -13,7 +13,7 @@ from onnx import TensorProto, helper
 
 import onnxjit
 from benchmarks.reliability.graphs import model_of
-from onnxjit.frontend.wire import point_to
+from onnxjit.frontend.load.wire import point_to
 from tests.reliability.limits import peak_resident_bytes
 from tests.support import assert_close
 

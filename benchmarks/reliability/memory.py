@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 
 import onnxjit
-from onnxjit.engine import cache
+from onnxjit.engine.cache import store
 from tests.reliability.limits import resident_bytes
 from tests.support import assert_close, parse
 
@@ -86,7 +86,7 @@ def measure():
     yield f"1,000 loads of 100 models, each compiled: {watch(loads(100), 1000)}"
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, {cache.DIRECTORY: folder}),
+        mock.patch.dict(os.environ, {store.DIRECTORY: folder}),
     ):
         yield f"1,000 loads of 100 models from the cache: {watch(loads(100), 1000)}"
     yield f"1,000 loads of 1,000 models: {watch(loads(1000), 1000)}"

@@ -22,7 +22,7 @@ import psutil
 from tritonclient.grpc import service_pb2_grpc
 
 from benchmarks.server import drivers
-from onnxjit.serve import parsers
+from onnxjit.serve.json import parser_processes
 from tests.serve.harness import CREATE, DESTROY, EXECUTE, Server, frame, http_request
 from tests.serve.models import save, scaling, write_models
 
@@ -160,7 +160,7 @@ def resident(process):
     total = process.memory_info().rss
     for child in process.children():
         with contextlib.suppress(psutil.NoSuchProcess):
-            total += child.memory_info().rss * (parsers.__name__ in child.cmdline())
+            total += child.memory_info().rss * (parser_processes.__name__ in child.cmdline())
     return total
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import onnxjit
-from onnxjit.api.example import Example
+from onnxjit.tools.example import Example
 
 # Enough for an emulated processor.
 PATIENCE_SECONDS = 600

@@ -1,21 +1,21 @@
 """An ONNX runtime that compiles models to machine code."""
 
 from onnxjit import compat
-from onnxjit.api.binding import IOBinding
-from onnxjit.api.inert import (
-    disable_telemetry_events,
-    enable_telemetry_events,
-    preload_dlls,
-    set_default_logger_verbosity,
-)
+from onnxjit.api.custom_ops import register_operator
+from onnxjit.api.io_binding import IOBinding
 from onnxjit.api.logs import set_default_logger_severity
-from onnxjit.api.operators import register_operator
 from onnxjit.api.options import (
     ExecutionMode,
     ExecutionOrder,
     GraphOptimizationLevel,
     RunOptions,
     SessionOptions,
+)
+from onnxjit.api.ort_noops import (
+    disable_telemetry_events,
+    enable_telemetry_events,
+    preload_dlls,
+    set_default_logger_verbosity,
 )
 from onnxjit.api.ort_value import OrtValue
 from onnxjit.api.providers import (
@@ -26,8 +26,7 @@ from onnxjit.api.providers import (
     why_cuda_is_unavailable,
 )
 from onnxjit.api.session import InferenceSession, NodeArg
-from onnxjit.frontend.extensions import Placement, Provider
-from onnxjit.runtime.errors import (
+from onnxjit.base.errors import (
     EngineError,
     EPFail,
     Fail,
@@ -42,8 +41,9 @@ from onnxjit.runtime.errors import (
     OnnxJitError,
     RuntimeException,
 )
+from onnxjit.base.signature import ModelMetadata, ValueType
+from onnxjit.frontend.extensions import Placement, Provider
 from onnxjit.runtime.seeds import set_seed
-from onnxjit.runtime.signature import ModelMetadata, ValueType
 from onnxjit.version import __version__, get_version_string
 
 __all__ = [

@@ -11,7 +11,7 @@ from onnx import helper
 from onnx.backend import base
 
 from onnxjit import InferenceSession
-from onnxjit.runtime.errors import InvalidArgument
+from onnxjit.base.errors import InvalidArgument
 
 
 def _by_name(inputs: Any, names: Sequence[str]) -> Mapping[str, Any]:

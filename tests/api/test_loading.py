@@ -10,8 +10,8 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import onnxjit
-from onnxjit.frontend import writer
-from onnxjit.runtime import dtypes
+from onnxjit.base import dtypes
+from onnxjit.frontend.load import writer
 from tests.support import parse, run_onnxruntime
 
 WEIGHT = np.arange(3000, dtype=np.float32)

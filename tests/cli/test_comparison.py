@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from onnxjit.cli import CommandError
-from onnxjit.cli.comparison import compare
 from onnxjit.cli.sensitivity import differences
+from onnxjit.tools.comparison import compare
 
 
 def normal(*shape, seed=0):

@@ -21,7 +21,7 @@ from ray import serve
 
 import onnxjit
 from onnxjit import cluster
-from onnxjit.api.example import Example
+from onnxjit.tools.example import Example
 from tests.serve.harness import http_request
 from tests.serve.models import SPIN
 from tests.support import blocks, parse

@@ -6,11 +6,12 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
-from onnxjit.codegen import target as targets
-from onnxjit.codegen.builder import Address, Builder, Module
-from onnxjit.codegen.machine import assemble
+from onnxjit.base import dtypes
+from onnxjit.codegen.isa import target as targets
+from onnxjit.codegen.llvm.builder import Address, Builder, Module
+from onnxjit.codegen.llvm.object_code import assemble
 from onnxjit.passes.dump import Dump
-from onnxjit.runtime import dtypes, native
+from onnxjit.runtime import native
 
 RUNNABLE = targets.runnable()
 # Each instruction set at its full width, and the best one without vectors.

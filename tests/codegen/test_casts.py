@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from onnxjit.codegen.casts import cast
-from onnxjit.runtime import dtypes
-from onnxjit.runtime.dtypes import FLOAT8E8M0, FLOAT32, FLOAT64, INT8
+from onnxjit.base import dtypes
+from onnxjit.base.dtypes import FLOAT8E8M0, FLOAT32, FLOAT64, INT8
+from onnxjit.codegen.math.casts import cast
 from tests.codegen.lanes import LEVELS, any_bits, apply, assert_identical, special_values
 
 pytestmark = [

@@ -8,9 +8,10 @@ import pytest
 from mpmath import mp
 from scipy import special
 
-from onnxjit.codegen import target, vecmath
-from onnxjit.codegen.casts import cast
-from onnxjit.runtime import dtypes
+from onnxjit.base import dtypes
+from onnxjit.codegen.isa import target
+from onnxjit.codegen.math import vecmath
+from onnxjit.codegen.math.casts import cast
 from tests.codegen.lanes import (
     LEVELS,
     any_bits,

@@ -8,9 +8,9 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import onnxjit
-from onnxjit.codegen import target as targets
-from onnxjit.cpu.convolutions import winograd_kernels
-from onnxjit.cpu.products import paired
+from onnxjit.backends.cpu.conv import winograd_kernels
+from onnxjit.backends.cpu.gemm import paired
+from onnxjit.codegen.isa import target as targets
 from tests.compilation import compile_and_run, normal
 from tests.cpu.hard_numbers import DATA, WEIGHTS
 from tests.support import assert_product, node_model, run_op

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from onnxjit.codegen import target as targets
+from onnxjit.codegen.isa import target as targets
 from tests.compilation import compile_and_run, normal
 from tests.support import assert_product, node_model, parse
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 import onnxjit
-from onnxjit.codegen import target as targets
-from onnxjit.cpu.compiler import Compiler
-from onnxjit.runtime.settings import Settings
+from onnxjit.backends.cpu.compiler import Compiler
+from onnxjit.base.settings import Settings
+from onnxjit.codegen.isa import target as targets
 from tests.compilation import compile_and_run, normal
 from tests.passes.encoders import encoder, feed
 from tests.support import parse

@@ -9,7 +9,7 @@ import pytest
 from cuda.bindings import driver as bindings
 
 import onnxjit
-from onnxjit.cuda import modules
+from onnxjit.backends.cuda.device import modules
 from tests.cuda.assembler import assemble
 from tests.cuda.support import CUDA, gpu_session
 from tests.support import node_model

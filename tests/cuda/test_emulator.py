@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from onnxjit.cuda.phase import Phase
-from onnxjit.cuda.rows import Rows
-from onnxjit.runtime.dtypes import INT32
+from onnxjit.backends.cuda.kernels.phase import Phase
+from onnxjit.backends.cuda.kernels.reduce_loops import Rows
+from onnxjit.base.dtypes import INT32
 from tests.cuda.assembler import assemble
 from tests.cuda.emulator import SOURCES
 from tests.cuda.support import gpu_session

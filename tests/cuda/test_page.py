@@ -2,8 +2,8 @@
 
 import re
 
+from onnxjit.backends.cuda.options import Options
 from onnxjit.cli import main
-from onnxjit.cuda.options import Options
 from tests.cuda.support import CUDA
 from tests.test_manual import ROOT, blocks
 

@@ -16,9 +16,10 @@ import pytest
 import onnxjit
 from onnxjit import EPFail, Fail, InferenceSession, InvalidArgument, SessionOptions
 from onnxjit.api import providers
-from onnxjit.cuda import cudnn, driver, libraries
-from onnxjit.cuda.cublas import CUBLAS
-from onnxjit.cuda.cudnn import CUDNN
+from onnxjit.backends.cuda.device import driver
+from onnxjit.backends.cuda.libraries import cudnn, loading
+from onnxjit.backends.cuda.libraries.cublas import CUBLAS
+from onnxjit.backends.cuda.libraries.cudnn import CUDNN
 from tests.cuda.support import CPU, CUDA, NO_FALLBACK, gpu_session
 from tests.support import assert_close, node_model, parse
 
@@ -87,7 +88,7 @@ def test_what_is_missing_is_named(emulated, monkeypatch, name, value, cause):
     elif name == "library":
         CUBLAS.load()
         monkeypatch.setattr(CUDNN, "functions", {})
-        monkeypatch.setattr(libraries, "find", _no_library)
+        monkeypatch.setattr(loading, "find", _no_library)
     else:
         monkeypatch.setattr(emulated, name, value)
     with pytest.raises(EPFail, match=cause):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnxjit import InferenceSession, OrtValue
-from onnxjit.cuda import driver
+from onnxjit.backends.cuda.device import driver
 from tests.cuda.support import CPU, CUDA
 from tests.support import parse
 

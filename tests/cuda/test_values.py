@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from onnxjit import InferenceSession, InvalidArgument, OrtValue
-from onnxjit.cuda import dlpack
+from onnxjit.backends.cuda.device import dlpack
 from tests.cuda.support import CUDA, IS_REAL, gpu_session
 from tests.support import node_model, parse
 

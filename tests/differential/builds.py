@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from unittest import mock
 
 import onnxjit
-from onnxjit.codegen import target as targets
+from onnxjit.codegen.isa import target as targets
 from tests.differential.guards import guard_pages
 
 

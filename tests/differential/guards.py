@@ -23,9 +23,9 @@ from unittest import mock
 
 import numpy as np
 
+from onnxjit.base.dtypes import INT64
 from onnxjit.runtime import memory, native
 from onnxjit.runtime.abi import SEAT_BYTES, STEP_FIELDS, Context, Opcode, Table
-from onnxjit.runtime.dtypes import INT64
 from onnxjit.runtime.linker import Linker
 from onnxjit.runtime.plan import Control, Launch
 
@@ -49,10 +49,10 @@ _runs = {}
 @contextmanager
 def guard_pages():
     """Sessions must be both made and run inside this block."""
-    from onnxjit.cpu import planner
-    from onnxjit.cpu.kernel import Phase
+    from onnxjit.backends.cpu import plan_builder
+    from onnxjit.backends.cpu.template import Phase
 
-    link, share = Linker.link, planner.share_scratch
+    link, share = Linker.link, plan_builder.share_scratch
 
     def share_nothing(*arguments):
         return [[buffer] for slot in share(*arguments) for buffer in slot]
@@ -60,7 +60,7 @@ def guard_pages():
     with ExitStack() as stack:
         enter = stack.enter_context
         enter(mock.patch.dict(os.environ, ONNXJIT_CACHE_DIR="off"))
-        enter(mock.patch.object(planner, "share_scratch", share_nothing))
+        enter(mock.patch.object(plan_builder, "share_scratch", share_nothing))
         enter(mock.patch.object(Phase, "memory", _thread_memory))
         enter(mock.patch.object(Linker, "link", lambda self, plan: _link(link, self, plan)))
         yield

@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 from onnx import AttributeProto, numpy_helper
 
-from onnxjit.runtime.errors import OnnxJitError, RuntimeException
+from onnxjit.base.errors import OnnxJitError, RuntimeException
 from tests.conformance import corpus
 from tests.differential import extra_cases
 from tests.differential.case import Case

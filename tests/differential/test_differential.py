@@ -3,9 +3,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from onnxjit.ir import scalars
+from onnxjit.ir.primitives import elementwise
 from onnxjit.passes import pipeline
-from onnxjit.passes.rewrite import RuleSet, rule
+from onnxjit.passes.rewrite.engine import RuleSet, rule
 from tests.differential import builds, oracle, shrinking, trial
 from tests.differential.case import Case
 from tests.differential.generator import generate
@@ -24,7 +24,7 @@ def test_a_seed_always_gives_the_same_case():
 
 
 def test_a_wrong_rule_is_found_and_shrunk(monkeypatch):
-    @rule(scalars.SUBTRACT)
+    @rule(elementwise.SUBTRACT)
     def add_instead(tensor):
         left, right = tensor.inputs
         return left + right

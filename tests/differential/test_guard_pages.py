@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import onnxjit
-from onnxjit.codegen.terms import TARGET
-from onnxjit.cpu.kernel import TEMPLATES
+from onnxjit.backends.cpu.template import TEMPLATES
+from onnxjit.codegen.loops.expressions import TARGET
 from tests.differential.guards import guard_pages
 from tests.differential.shrinking import isolated
 from tests.support import parse

@@ -5,7 +5,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import onnxjit
-from onnxjit.runtime.errors import InvalidArgument
+from onnxjit.base.errors import InvalidArgument
 
 MARK = "zqxjk"
 NAMES = [

@@ -1,6 +1,6 @@
 import pytest
 
-from onnxjit.engine import planner
+from onnxjit.engine import jit
 from tests.differential import plan_counts
 
 
@@ -10,7 +10,7 @@ def test_random_sizes_and_values_need_few_plans(seed):
 
 
 def test_a_place_that_never_settles_is_found(monkeypatch):
-    monkeypatch.setattr(planner, "_SPECIAL_PLANS", 100)
-    monkeypatch.setattr(planner, "_WHOLE_PLANS", 100)
+    monkeypatch.setattr(jit, "_SPECIAL_PLANS", 100)
+    monkeypatch.setattr(jit, "_WHOLE_PLANS", 100)
     faults = (plan_counts.fault(seed, calls=8) or "" for seed in range(100))
     assert any(fault.startswith("compilations") for fault in faults)

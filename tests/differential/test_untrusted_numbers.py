@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxjit
-from onnxjit.runtime.errors import Fail, InvalidArgument, InvalidGraph
+from onnxjit.base.errors import Fail, InvalidArgument, InvalidGraph
 from tests.differential import extra_cases
 from tests.differential.extra_cases import TREES, votes
 from tests.differential.guards import guard_pages

@@ -5,11 +5,11 @@ from collections import Counter
 from contextlib import contextmanager
 from unittest import mock
 
-import onnxjit.cpu.compiler  # noqa: F401  (It registers every template.)
-from onnxjit.cpu.kernel import TEMPLATES
-from onnxjit.cpu.lowering import CPU_RULES
+import onnxjit.backends.cpu.compiler  # noqa: F401  (It registers every template.)
+from onnxjit.backends.cpu.lowering import CPU_RULES
+from onnxjit.backends.cpu.template import TEMPLATES
 from onnxjit.passes.dump import Dump
-from onnxjit.passes.rules import GENERAL_RULES
+from onnxjit.passes.rewrite.rules import GENERAL_RULES
 from tests.differential import builds, hostile, peer
 from tests.differential.comparison import Expectation
 from tests.differential.generator import generate

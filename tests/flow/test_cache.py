@@ -21,9 +21,9 @@ import pytest
 
 import onnxjit
 from onnxjit import cli
-from onnxjit.api import environment
-from onnxjit.engine import cache, child
-from onnxjit.engine.records import Record, Writer
+from onnxjit.engine import compile_process
+from onnxjit.engine.cache import environment, store
+from onnxjit.engine.cache.records import Record, Writer
 from tests.support import assert_close, parse
 
 RANDOM = np.random.default_rng(0)
@@ -38,7 +38,7 @@ NARROW = np.array([0, 1, 2, 3], ml_dtypes.bfloat16)
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv(cache.DIRECTORY, str(tmp_path / "cache"))
+    monkeypatch.setenv(store.DIRECTORY, str(tmp_path / "cache"))
     return tmp_path / "cache"
 
 
@@ -78,7 +78,7 @@ def test_later_plans_are_kept_and_share_their_weights(path, folder):
     assert check(warm, feeds=FEEDS) == 0
     assert warm.get_outputs() == load(path, other="1").get_outputs()
     [entry] = (
-        each for each in cache.Cache.from_environment().usage() if warm.cache_key in str(each)
+        each for each in store.Cache.from_environment().usage() if warm.cache_key in str(each)
     )
     assert entry.size < 2.5 * W.nbytes
     assert all(each.stat().st_mode & 0o077 == 0 for each in [folder, *folder.rglob("*")])
@@ -115,7 +115,7 @@ def test_options_that_change_results_change_the_key(path):
 
 def test_a_first_load_can_drop_the_unpacked_weights(path):
     def held_bytes(**entries):
-        cache.Cache.from_environment().clear()
+        store.Cache.from_environment().clear()
         tracemalloc.start()
         try:
             session = load(path, **entries)
@@ -169,7 +169,7 @@ def test_records_that_others_could_write_are_not_run(path, folder):
 
 
 def test_a_folder_that_cannot_be_written_is_no_error(path, monkeypatch):
-    monkeypatch.setenv(cache.DIRECTORY, str(path / "below a file"))
+    monkeypatch.setenv(store.DIRECTORY, str(path / "below a file"))
     session = load(path)
     assert (check(session) > 0, session.cache_key) == (True, None)
     assert cli.main(["compile", str(path)]) == cli.FAILED
@@ -213,18 +213,18 @@ def test_a_record_is_not_taken_for_another_kind(path, folder):
 
 
 def test_the_least_recently_used_entries_go(folder, monkeypatch):
-    monkeypatch.setenv(cache.LIMIT, "7")
+    monkeypatch.setenv(store.LIMIT, "7")
     models = [parse(GRAPH, w=W + number) for number in range(3)]
     keys = [onnxjit.InferenceSession(models[number]).cache_key for number in (0, 1, 0, 2)]
     assert {each.name for each in folder.iterdir()} == {keys[0], keys[3]}
-    monkeypatch.setenv(cache.LIMIT, "1")
+    monkeypatch.setenv(store.LIMIT, "1")
     assert onnxjit.InferenceSession(models[1]).cache_key is None
 
 
 def test_concurrent_loads_and_clears(path):
     def work(number):
         if number % 3 == 2:
-            cache.Cache.from_environment().clear()
+            store.Cache.from_environment().clear()
         check(load(path))
 
     with ThreadPoolExecutor(4) as pool:
@@ -257,7 +257,7 @@ def test_the_key_follows_our_code_however_it_is_installed(tmp_path, form):
             "__init__.py": "",
             "kernels.py": kernels,
             "api/__init__.py": "",
-            "api/environment.py": Path(environment.__file__).read_text(),
+            "engine/cache/environment.py": Path(environment.__file__).read_text(),
         }
         for relative, text in sources.items():
             (file := root / "package" / relative).write_text(text)
@@ -277,14 +277,16 @@ def test_the_key_follows_our_code_however_it_is_installed(tmp_path, form):
 
 
 def test_code_that_cannot_be_read_is_not_cached(path, folder, monkeypatch):
-    monkeypatch.setattr(environment, "__file__", str(folder / "frozen/api/environment.pyc"))
+    monkeypatch.setattr(
+        environment, "__file__", str(folder / "frozen/engine/cache/environment.pyc")
+    )
     monkeypatch.setattr(environment, "describe", environment.describe.__wrapped__)
     assert load(path).cache_key is None and not files(folder)
 
 
 WARM_START = """
 import json, sys, numpy, onnxjit
-SLOW = "onnx", "ml_dtypes", "onnxjit.cpu"
+SLOW = "onnx", "ml_dtypes", "onnxjit.backends.cpu"
 session = onnxjit.InferenceSession(sys.argv[1])
 [rows] = session.run(None, {"x": numpy.float32([[1, -2]])})
 print(json.dumps([rows, [name for name in SLOW if name in sys.modules]]))
@@ -317,7 +319,7 @@ def test_a_child_process_compiles_everything_and_may_crash(path, tmp_path, monke
     first = check(session)
     with pytest.raises(onnxjit.Fail, match=r'\(Add\).*broadcast.*"b"'):
         session.run(None, {"x": X, "b": W[0, :7]})
-    for idle in child._IDLE.values():
+    for idle in compile_process._IDLE.values():
         idle.process.kill()
     crashing = tmp_path / "crash"
     crashing.write_text("#!/bin/sh\nkill -9 $$\n")
@@ -339,7 +341,7 @@ def test_sessions_take_turns_with_one_child_process(monkeypatch):
     for factor in (2, 3):
         model = parse(text, factor=np.float32(factor)).SerializeToString()
         sessions[factor] = onnxjit.InferenceSession(model, options)
-        children.add(frozenset(each.process.pid for each in child._IDLE.values()))
+        children.add(frozenset(each.process.pid for each in compile_process._IDLE.values()))
     assert len(children) == 1
     for factor, session in sessions.items():
         before = session.compilation_count

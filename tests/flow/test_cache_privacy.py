@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import onnxjit
-from onnxjit.engine import cache
+from onnxjit.engine.cache import store
 from tests.support import assert_close, parse
 
 W = np.random.default_rng(0).standard_normal((32, 32)).astype(np.float32)
@@ -25,9 +25,9 @@ def disk(tmp_path, monkeypatch):
     folder = tmp_path / "disk"
     folder.mkdir()
     monkeypatch.chdir(folder)
-    monkeypatch.delenv(cache.FROM_MEMORY)
+    monkeypatch.delenv(store.FROM_MEMORY)
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    for name in ("HOME", "TMPDIR", cache.DIRECTORY):
+    for name in ("HOME", "TMPDIR", store.DIRECTORY):
         monkeypatch.setenv(name, str(folder))
     return folder
 
@@ -120,7 +120,7 @@ def test_nothing_is_written_unless_the_user_asks(source, request, tmp_path, disk
 
 
 def test_a_session_overrules_the_variable(monkeypatch):
-    monkeypatch.setenv(cache.FROM_MEMORY, "1")
+    monkeypatch.setenv(store.FROM_MEMORY, "1")
     options = onnxjit.SessionOptions()
     options.add_session_config_entry(FROM_MEMORY, "0")
     assert use(MODEL, options).cache_key is None

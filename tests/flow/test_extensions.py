@@ -6,7 +6,7 @@ from onnx import helper
 
 import onnxjit
 from onnxjit import ir
-from onnxjit.api import operators, providers
+from onnxjit.api import custom_ops, providers
 from onnxjit.ir.evaluator import evaluate
 from tests.support import assert_close, parse
 
@@ -16,7 +16,7 @@ CPU = "CPUExecutionProvider"
 
 @pytest.fixture(autouse=True)
 def forget_registrations(monkeypatch):
-    monkeypatch.setattr(operators.PROCESS, "custom_operators", [])
+    monkeypatch.setattr(custom_ops.PROCESS, "custom_operators", [])
     monkeypatch.setattr(providers, "_REGISTERED", {})
 
 

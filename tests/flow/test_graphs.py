@@ -7,8 +7,10 @@ from onnx import helper, numpy_helper
 
 import onnxjit
 from onnxjit import Fail, InvalidArgument, InvalidGraph
-from onnxjit.engine import engine, interpreter
-from onnxjit.frontend import control, ops, registry, schemas
+from onnxjit.engine import engine, host_eval
+from onnxjit.frontend import ops, registry
+from onnxjit.frontend.load import schemas
+from onnxjit.frontend.program import control
 from tests.support import assert_close, assert_like_onnxruntime, parse
 
 X = np.float32([[1, -2, 3], [0.5, 4, -1]])
@@ -172,8 +174,8 @@ def test_host_steps_are_gathered_between_regions():
 
 
 def test_a_step_on_strings_is_traced_once_for_each_shape(monkeypatch):
-    traces, trace = [], interpreter.Interpreter._trace
-    monkeypatch.setattr(interpreter.Interpreter, "_trace", lambda *x: traces.append(1) or trace(*x))
+    traces, trace = [], host_eval.Interpreter._trace
+    monkeypatch.setattr(host_eval.Interpreter, "_trace", lambda *x: traces.append(1) or trace(*x))
     model = parse("g (string[n] x, int64[m] k) => (string[m] y) { y = GatherElements(x, k) }")
     session = onnxjit.InferenceSession(model)
     for words, positions in (("abc", [0, 2]), ("xyz", [1, 1]), ("pqr", [-1, 0])):

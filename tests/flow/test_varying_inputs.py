@@ -8,7 +8,7 @@ import pytest
 
 import onnxjit
 from onnxjit.api.config import IN_CHILD
-from onnxjit.engine import planner
+from onnxjit.engine import jit
 from onnxjit.runtime.workspace import Workspace
 from tests.support import assert_close, node_model, parse
 
@@ -299,8 +299,8 @@ def test_steps_that_vary_are_cut_apart():
 
 
 def test_a_step_in_python_is_not_traced_for_every_shape(random, monkeypatch):
-    plans, plan = [], planner.Planner.plan
-    monkeypatch.setattr(planner.Planner, "plan", lambda *x: plans.append(1) or plan(*x))
+    plans, plan = [], jit.Planner.plan
+    monkeypatch.setattr(jit.Planner, "plan", lambda *x: plans.append(1) or plan(*x))
     model = parse("""g (float[a, b, c] x, int64[n] axes) => (float[] y) {
         y = ReduceSum(x, axes) }""")
     choices = itertools.cycle([[0], [1], [2], [0, 1], [1, 2], [0, 1, 2]])

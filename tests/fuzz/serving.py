@@ -9,10 +9,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from onnxjit.serve.config import Config
-from onnxjit.serve.connections import Connections
-from onnxjit.serve.options import Options
-from onnxjit.serve.promises import as_future
 from onnxjit.serve.service import Service
+from onnxjit.serve.sessions_api.options import Options
+from onnxjit.serve.transport.connections import Connections
+from onnxjit.serve.transport.promises import as_future
 from tests.serve.harness import PATIENCE
 from tests.serve.models import TINY, save
 from tests.support import parse

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-from onnxjit.engine import cache
+from onnxjit.engine.cache import store
 from tests.fuzz.mutations import mutate
 from tests.reliability.cached import SavedModel
 
@@ -51,13 +51,13 @@ def start():
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):
         whole, damaged = Path(folder, "whole"), Path(folder, "damaged")
         models = [SavedModel(Path(folder, f"{n}.onnx"), width) for n, width in enumerate(_WIDTHS)]
-        os.environ[cache.DIRECTORY] = str(whole)
+        os.environ[store.DIRECTORY] = str(whole)
         entries = []
         for model in models:
             before = set(whole.glob("*/*"))
             model.check()
             entries.append(sorted(set(whole.glob("*/*")) - before))
-        os.environ[cache.DIRECTORY] = str(damaged)
+        os.environ[store.DIRECTORY] = str(damaged)
 
         def check(random):
             shutil.rmtree(damaged, ignore_errors=True)

@@ -8,8 +8,8 @@ import json
 
 import numpy as np
 
-from onnxjit.serve.http import HttpConnection
 from onnxjit.serve.routes import Router
+from onnxjit.serve.transport.http import HttpConnection
 from tests.fuzz.mutations import mutate
 from tests.fuzz.serving import serving, tiny_case
 from tests.serve.harness import HOST, as_bytes, http_request

@@ -7,10 +7,10 @@ import math
 import numpy as np
 
 from onnxjit import ValueType
-from onnxjit.runtime import dtypes
-from onnxjit.serve.decoding import decode_inputs
-from onnxjit.serve.documents import MOST_DEPTH, parse_tensors
+from onnxjit.base import dtypes
 from onnxjit.serve.errors import RequestError
+from onnxjit.serve.json.parse import MOST_DEPTH, parse_tensors
+from onnxjit.serve.json.tensors import decode_inputs
 from tests.fuzz.mutations import mutate
 
 QUICK_CASES = 2000

@@ -14,8 +14,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 import onnxjit
-from onnxjit.api.samples import sample, sample_shape
-from onnxjit.runtime.errors import RuntimeException
+from onnxjit.base.errors import RuntimeException
+from onnxjit.tools.samples import sample, sample_shape
 from tests.conformance import corpus
 from tests.fuzz.messages import damage
 from tests.fuzz.mutations import mutate

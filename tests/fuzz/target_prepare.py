@@ -4,9 +4,9 @@ import contextlib
 import re
 
 from onnxjit.serve.errors import RequestError
-from onnxjit.serve.options import Options
-from onnxjit.serve.prepare import parse_entries
-from onnxjit.serve.store import check_names
+from onnxjit.serve.models.store import check_names
+from onnxjit.serve.sessions_api.options import Options
+from onnxjit.serve.sessions_api.prepare import parse_entries
 from tests.fuzz.mutations import mutate
 
 QUICK_CASES = 3000

@@ -3,7 +3,7 @@
 import contextlib
 import json
 
-from onnxjit.serve.tcp import TcpConnection
+from onnxjit.serve.transport.tcp import TcpConnection
 from tests.fuzz.mutations import EDGES, mutate
 from tests.fuzz.serving import MODEL, PAYLOAD_LIMIT, UPLOAD_LIMIT, serving, tiny_case
 from tests.serve.harness import CREATE, DESTROY, ERROR, EXECUTE, GET, HEADER, LIST, as_bytes, frame

@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto
 
 import onnxjit
-from onnxjit.runtime.errors import Fail, InvalidArgument, Unsupported
+from onnxjit.base.errors import Fail, InvalidArgument, Unsupported
 from tests.ops.test_quantization import codes, reals, scales
 from tests.support import (
     assert_close,

@@ -7,10 +7,10 @@ import pytest
 
 import onnxjit
 from onnxjit import ir
-from onnxjit.ir import leaves
+from onnxjit.base.dtypes import BOOL, INT8, INT16, UINT8
+from onnxjit.ir.analysis.intervals import interval_of
 from onnxjit.ir.evaluator import evaluate
-from onnxjit.ir.intervals import interval_of
-from onnxjit.runtime.dtypes import BOOL, INT8, INT16, UINT8
+from onnxjit.ir.primitives import leaves
 from tests.support import parse
 
 OPERATIONS = [

@@ -6,7 +6,7 @@ from onnx import TensorProto, helper, numpy_helper
 from scipy.special import ndtri
 
 import onnxjit
-from onnxjit.runtime.errors import Fail, InvalidArgument, InvalidGraph
+from onnxjit.base.errors import Fail, InvalidArgument, InvalidGraph
 from tests.support import assert_close, assert_like_onnxruntime, node_model, run_op
 
 ML = "ai.onnx.ml"

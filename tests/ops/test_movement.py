@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import onnxjit
-from onnxjit.runtime.errors import Fail, InvalidArgument, InvalidGraph
+from onnxjit.base.errors import Fail, InvalidArgument, InvalidGraph
 from tests.support import assert_close, assert_like_onnxruntime, node_model, parse, run_op
 
 LAST, FIRST = 2**63 - 1, -(2**63)

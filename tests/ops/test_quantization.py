@@ -7,8 +7,8 @@ from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 
 import onnxjit
-from onnxjit.frontend.ops import gguf
-from onnxjit.runtime.errors import Fail, InvalidArgument, InvalidGraph
+from onnxjit.base.errors import Fail, InvalidArgument, InvalidGraph
+from onnxjit.frontend.ops.quantization import gguf
 from tests.support import assert_close, assert_like_onnxruntime, node_model, parse, run_op
 
 f32, u8, i8 = np.float32, np.uint8, np.int8

@@ -10,7 +10,7 @@ from onnx import TensorProto
 from scipy import stats
 
 import onnxjit
-from onnxjit.frontend.ops import randomness
+from onnxjit.frontend.ops.math import randomness
 from onnxjit.runtime import seeds
 from tests.support import node_model, parse, run_op
 

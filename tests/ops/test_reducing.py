@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxjit
-from onnxjit.runtime.errors import InvalidArgument
+from onnxjit.base.errors import InvalidArgument
 from tests.support import assert_close, assert_like_onnxruntime, node_model, run_op
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnxjit.runtime.errors import InvalidArgument, InvalidGraph
+from onnxjit.base.errors import InvalidArgument, InvalidGraph
 from tests.support import assert_close, assert_like_onnxruntime, node_model, run_op
 
 RANDOM = np.random.default_rng(0)

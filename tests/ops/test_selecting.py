@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnxjit.runtime.errors import InvalidArgument
+from onnxjit.base.errors import InvalidArgument
 from tests.support import assert_like_onnxruntime, node_model, parse, run_op
 
 RANDOM = np.random.default_rng(0)

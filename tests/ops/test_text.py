@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 from scipy.spatial.distance import cdist
 
-from onnxjit.runtime.errors import Fail, InvalidArgument, InvalidGraph, Unsupported
+from onnxjit.base.errors import Fail, InvalidArgument, InvalidGraph, Unsupported
 from tests.support import assert_close, assert_like_onnxruntime, node_model, run_op
 
 CONTRIB = {"domain": "com.microsoft"}

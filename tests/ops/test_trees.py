@@ -5,7 +5,7 @@ import pytest
 from onnx import numpy_helper
 
 import onnxjit
-from onnxjit.runtime.errors import InvalidArgument, InvalidGraph
+from onnxjit.base.errors import InvalidArgument, InvalidGraph
 from tests.support import assert_close, assert_like_onnxruntime, node_model, run_op
 
 ML = "ai.onnx.ml"

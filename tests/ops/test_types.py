@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import onnxjit
-from onnxjit.runtime import dtypes
+from onnxjit.base import dtypes
 from tests.codegen.lanes import assert_identical
 from tests.support import parse, run_op
 

@@ -13,8 +13,8 @@ import pytest
 
 import onnxjit
 from onnxjit.api.profiling import split_origin
+from onnxjit.base.errors import InvalidArgument
 from onnxjit.ir import origins
-from onnxjit.runtime.errors import InvalidArgument
 from tests.compilation import normal
 from tests.cuda.support import CPU, CUDA, device
 from tests.support import parse

@@ -6,11 +6,11 @@ import re
 from collections import Counter
 
 import onnxjit
-from onnxjit.cpu.lowering import CPU_RULES
-from onnxjit.cuda.compiler import CUDA_RULES
-from onnxjit.cuda.products import take_columns_of_joint_product
-from onnxjit.passes.rewrite import Rule
-from onnxjit.passes.rules import GENERAL_RULES
+from onnxjit.backends.cpu.lowering import CPU_RULES
+from onnxjit.backends.cuda.compiler import CUDA_RULES
+from onnxjit.backends.cuda.kernels.gemm import take_columns_of_joint_product
+from onnxjit.passes.rewrite.engine import Rule
+from onnxjit.passes.rewrite.rules import GENERAL_RULES
 
 
 def test_every_rule_is_listed_once():

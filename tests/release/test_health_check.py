@@ -18,7 +18,7 @@ from tests.support import ROOT
 FOLDER = ROOT / "deploy/build-docker"
 [ENTRY_POINT] = re.findall(r"^ENTRYPOINT (.*)", (FOLDER / "Dockerfile").read_text(), re.MULTILINE)
 IMAGE = " ".join(json.loads(ENTRY_POINT)).removeprefix("/app/") + " --tcp-port=0"
-SCRIPTS = {"onnxruntime_server": "onnxjit.cli.serve", "onnxjit": "onnxjit.cli"}
+SCRIPTS = {"onnxruntime_server": "onnxjit.cli.commands.serve", "onnxjit": "onnxjit.cli"}
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from packaging.utils import canonicalize_name
 
 import onnxjit
 from onnxjit.serve.config import read_config
-from onnxjit.serve.messages import segments_of
 from onnxjit.serve.routes import HEALTH_PATHS
+from onnxjit.serve.transport.messages import segments_of
 from tests.support import ROOT
 
 FOLDER = ROOT / "deploy/build-docker"

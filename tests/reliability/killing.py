@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from onnxjit.engine import cache
+from onnxjit.engine.cache import store
 from tests.reliability.cached import SavedModel
 
 
@@ -30,13 +30,13 @@ def kill_compilations(folder, rounds):
     model, left = SavedModel(Path(folder, "model.onnx"), width=1 << 15), Counter()
     model.check()  # Imports the compiler, so that the kills fall within the work.
     root = Path(folder, "cache")
-    os.environ[cache.DIRECTORY] = str(root)
-    cache.Cache.from_environment().clear()
+    os.environ[store.DIRECTORY] = str(root)
+    store.Cache.from_environment().clear()
     start = time.monotonic()
     assert os.waitpid(forked(model.check), 0)[1] == 0
     seconds = time.monotonic() - start
     for _ in range(rounds):
-        cache.Cache.from_environment().clear()
+        store.Cache.from_environment().clear()
         process = forked(model.check)
         time.sleep(random.random() * seconds)
         os.kill(process, signal.SIGKILL)

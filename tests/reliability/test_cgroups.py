@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from onnxjit.runtime import cgroups
+from onnxjit.base import cgroups
 
 GIB = 1 << 30
 UNLIMITED = 9223372036854771712  # What version 1 shows for no limit.

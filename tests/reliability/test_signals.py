@@ -13,9 +13,10 @@ import onnx
 import pytest
 
 import onnxjit
-from onnxjit.codegen import machine
-from onnxjit.engine import cache, child
-from onnxjit.frontend import storage
+from onnxjit.codegen.llvm import object_code
+from onnxjit.engine import compile_process
+from onnxjit.engine.cache import store
+from onnxjit.frontend.load import storage
 from tests.support import parse
 
 MODEL = parse("g (float[n] x, float[m] b) => (float[] y) { s = Add(x, b) y = Unique(s) }")
@@ -79,7 +80,7 @@ def load(model=MODEL, **entries):
 def test_a_compilation_is_interrupted_and_can_be_repeated(monkeypatch, kind, make_handler):
     session = load()
     with monkeypatch.context() as patch:
-        patch.setattr(machine.xxhash, "xxh3_128_hexdigest", ring)
+        patch.setattr(object_code.xxhash, "xxh3_128_hexdigest", ring)
         assert_comes_out(kind("late"), load, make_handler)
         assert_comes_out(kind("late"), lambda: session.run(None, FEED), make_handler)
     assert session.run(None, FEED)[0].tolist() == [4, 5]
@@ -98,12 +99,12 @@ def test_a_step_in_python_is_interrupted(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "module, name", [(storage, "DiskFile"), (os, "listdir"), (os, "utime"), (cache, "partial")]
+    "module, name", [(storage, "DiskFile"), (os, "listdir"), (os, "utime"), (store, "partial")]
 )
 def test_a_timeout_is_not_taken_for_a_bad_disk(tmp_path, monkeypatch, module, name):
     onnx.save(MODEL, path := tmp_path / "model.onnx")
     load()  # Imports list folders too.
-    monkeypatch.setenv(cache.DIRECTORY, str(tmp_path / "cache"))
+    monkeypatch.setenv(store.DIRECTORY, str(tmp_path / "cache"))
     with monkeypatch.context() as patch:
         # A class is needed where `isinstance` names it.
         patch.setattr(module, name, type(name, (), {"__new__": ring}))
@@ -111,19 +112,19 @@ def test_a_timeout_is_not_taken_for_a_bad_disk(tmp_path, monkeypatch, module, na
 
 
 def test_a_timeout_is_not_taken_for_a_dead_compiler(monkeypatch):
-    monkeypatch.setattr(child, "_receive", ring)
+    monkeypatch.setattr(compile_process, "_receive", ring)
     assert_comes_out(TimeoutError(), lambda: load(**{"onnxjit.compile_in_child_process": "1"}))
 
 
 @pytest.mark.parametrize("error", [TimeoutError("late"), KeyboardInterrupt()])
 def test_an_interruption_within_a_finalizer_is_not_lost(monkeypatch, error):
-    assemble, hook = machine.xxhash.xxh3_128_hexdigest, sys.unraisablehook
+    assemble, hook = object_code.xxhash.xxh3_128_hexdigest, sys.unraisablehook
 
     def drop_something(text):
         weakref.finalize(set(), ring)
         return assemble(text)
 
-    monkeypatch.setattr(machine.xxhash, "xxh3_128_hexdigest", drop_something)
+    monkeypatch.setattr(object_code.xxhash, "xxh3_128_hexdigest", drop_something)
     assert_comes_out(error, load)
     assert sys.unraisablehook is hook
 
@@ -133,8 +134,8 @@ def test_an_exception_from_another_thread_comes_out(monkeypatch, kind):
     thread, send = ctypes.c_ulong(threading.get_ident()), ctypes.pythonapi.PyThreadState_SetAsyncExc
     # No function of this module may be on the stack, as none of a watchdog's is.
     throw = functools.partial(send, thread, ctypes.py_object(kind))
-    monkeypatch.setattr(machine.llvm, "create_context", throw)
-    monkeypatch.setattr(machine, "_cache", type(machine._cache)())
+    monkeypatch.setattr(object_code.llvm, "create_context", throw)
+    monkeypatch.setattr(object_code, "_cache", type(object_code._cache)())
     with pytest.raises(kind):
         load()
 

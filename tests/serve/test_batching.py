@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 
 import onnxjit
-from onnxjit.frontend import loader
-from onnxjit.frontend.flatten import flatten
-from onnxjit.frontend.reader import read_model
-from onnxjit.frontend.storage import Storage
-from onnxjit.frontend.tensors import TensorReader
-from onnxjit.ir import leaves
+from onnxjit.base.dtypes import FLOAT32
+from onnxjit.frontend.load import loader
+from onnxjit.frontend.load.reader import read_model
+from onnxjit.frontend.load.storage import Storage
+from onnxjit.frontend.load.tensors import TensorReader
+from onnxjit.frontend.program.builder import flatten
 from onnxjit.ir.dims import Symbol
+from onnxjit.ir.primitives import leaves
 from onnxjit.ir.tensor import Primitive, Role, node
-from onnxjit.passes.batching import analyze_batching
-from onnxjit.passes.rows import RowProof, RowsInteract
-from onnxjit.runtime.dtypes import FLOAT32
+from onnxjit.passes.analysis.batch_independence import RowProof, RowsInteract
+from onnxjit.passes.analysis.call_merging import analyze_batching
 from tests.support import assert_close, parse, run_onnxruntime
 
 RANDOM = np.random.default_rng(0)

@@ -7,7 +7,7 @@ import pytest
 
 from onnxjit.serve.config import read_config
 from onnxjit.serve.errors import ConfigError
-from onnxjit.serve.prepare import parse_entries
+from onnxjit.serve.sessions_api.prepare import parse_entries
 from tests.serve.harness import COMMAND, HOST, LIST, Server, wait_until
 
 

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnxjit import ValueType
-from onnxjit.runtime import dtypes
-from onnxjit.serve.decoding import decode_inputs
-from onnxjit.serve.documents import parse, parse_tensors
-from onnxjit.serve.encoding import dumps, encodable
+from onnxjit.base import dtypes
 from onnxjit.serve.errors import RequestError
+from onnxjit.serve.json.encoding import dumps, encodable
+from onnxjit.serve.json.parse import parse, parse_tensors
+from onnxjit.serve.json.tensors import decode_inputs
 from tests.serve.harness import as_bytes
 
 BY_NAME = {dtype.server_name: dtype for dtype in dtypes.ALL}

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from onnxjit.serve.config import Config
-from onnxjit.serve.metrics import Metrics
-from onnxjit.serve.model import Model
-from onnxjit.serve.options import Options
-from onnxjit.serve.promises import Threads, as_future
-from onnxjit.serve.scheduler import Scheduler
+from onnxjit.serve.models.model import Model
+from onnxjit.serve.models.scheduler import Scheduler
+from onnxjit.serve.observability.metrics import Metrics
+from onnxjit.serve.sessions_api.options import Options
+from onnxjit.serve.transport.promises import Threads, as_future
 from tests.serve.harness import PATIENCE
 from tests.serve.models import scaling
 

@@ -87,7 +87,7 @@ def test_large_bodies_are_parsed_in_helper_processes_that_may_die(server):
         found = []
         for child in psutil.Process(server.process.pid).children():
             with contextlib.suppress(psutil.NoSuchProcess):
-                found += [child] * ("onnxjit.serve.parsers" in child.cmdline())
+                found += [child] * ("onnxjit.serve.json.parser_processes" in child.cmdline())
         return found
 
     def run(body):

@@ -12,7 +12,7 @@ from tritonclient.utils import InferenceServerException
 
 from onnxjit.serve.config import read_config
 from onnxjit.serve.errors import Forbidden
-from onnxjit.serve.sites import Sites
+from onnxjit.serve.transport.sites import Sites
 from tests.serve.harness import DESTROY, ERROR, HOST, frame, http_request
 
 UNLOAD = "/v2/repository/models/tiny/unload"

@@ -9,19 +9,19 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from onnxjit.api import environment
 from onnxjit.api.config import CACHE_FROM_MEMORY, IN_CHILD, NO_CACHE, NO_SECOND_COPY
 from onnxjit.api.options import SessionOptions
-from onnxjit.engine.cache import FROM_MEMORY, Cache, Entry
-from onnxjit.engine.records import digest
-from onnxjit.engine.stages import Call, Outline, Stage
+from onnxjit.base.errors import OnnxJitError
+from onnxjit.base.interruptions import ignoring
+from onnxjit.base.settings import Settings
+from onnxjit.base.signature import Signature
+from onnxjit.engine.cache import environment
+from onnxjit.engine.cache.records import digest
+from onnxjit.engine.cache.store import FROM_MEMORY, Cache, Entry
+from onnxjit.engine.segments import Call, Outline, Stage
 from onnxjit.frontend.extensions import Extensions
-from onnxjit.frontend.graph import Model
-from onnxjit.frontend.storage import INLINE, Storage
-from onnxjit.runtime.errors import OnnxJitError
-from onnxjit.runtime.interruptions import ignoring
-from onnxjit.runtime.settings import Settings
-from onnxjit.runtime.signature import Signature
+from onnxjit.frontend.load.graph import Model
+from onnxjit.frontend.load.storage import INLINE, Storage
 
 # These shape no plan.
 _IGNORED_ENTRIES = {CACHE_FROM_MEMORY, IN_CHILD, NO_SECOND_COPY}

@@ -8,8 +8,8 @@ import sys
 
 from onnxjit.api.logs import Severity, log
 from onnxjit.api.options import SessionOptions
-from onnxjit.runtime.errors import InvalidArgument, Unsupported
-from onnxjit.runtime.pool import Workers
+from onnxjit.base.errors import InvalidArgument, Unsupported
+from onnxjit.runtime.thread_pool import Workers
 
 _SPIN_DURATION = "session.intra_op.spin_duration_us"
 _AFFINITIES = "session.intra_op_thread_affinities"

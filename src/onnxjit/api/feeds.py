@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxjit.api.ort_value import OrtValue
-from onnxjit.runtime import dtypes
+from onnxjit.base import dtypes
+from onnxjit.base.dtypes import Array, DType
+from onnxjit.base.errors import InvalidArgument, Unsupported
+from onnxjit.base.signature import Signature, ValueType
 from onnxjit.runtime.devices import DeviceArray, on_host
-from onnxjit.runtime.dtypes import Array, DType
-from onnxjit.runtime.errors import InvalidArgument, Unsupported
-from onnxjit.runtime.signature import Signature, ValueType
 from onnxjit.runtime.values import Map, in_native_form
 
 _LITERALS = (list, tuple, int, float, complex, str, bytes, np.generic)

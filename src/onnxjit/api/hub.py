@@ -7,8 +7,8 @@ import posixpath
 from pathlib import Path
 from typing import Any
 
-from onnxjit.frontend.storage import Storage, is_inside_folder
-from onnxjit.runtime.errors import Fail, InvalidArgument, NoSuchFile
+from onnxjit.base.errors import Fail, InvalidArgument, NoSuchFile
+from onnxjit.frontend.load.storage import Storage, is_inside_folder
 
 _SCHEME = "hf://"
 _FORM = f"an address is {_SCHEME}[TYPE/]ORG/REPO[@REVISION]/FILE"
@@ -28,7 +28,7 @@ def local_path(model: str) -> str:
             kind = NoSuchFile if "NotFound" in type(error).__name__ else Fail
             raise kind(f'cannot download "{file}": {error}') from error
 
-    from onnxjit.frontend import loader
+    from onnxjit.frontend.load import loader
 
     file = posixpath.normpath(address.path_in_repo)
     path = download(file, address.revision)

@@ -10,26 +10,27 @@ from typing import TYPE_CHECKING
 
 from onnxjit.api import config
 from onnxjit.api.caching import CachedModel
+from onnxjit.api.custom_ops import PROCESS
 from onnxjit.api.logs import Severity, log
-from onnxjit.api.operators import PROCESS
 from onnxjit.api.options import GraphOptimizationLevel, SessionOptions
 from onnxjit.api.profiling import Profiler
 from onnxjit.api.runner import Runner
+from onnxjit.base import forking, progress
+from onnxjit.base.errors import Fail, InvalidArgument
+from onnxjit.base.interruptions import ignoring
+from onnxjit.base.settings import Settings
+from onnxjit.base.signature import Signature
 from onnxjit.engine.engine import Engine
 from onnxjit.frontend.extensions import CPU, DeviceProvider, Extensions, Placement, Provider
-from onnxjit.frontend.storage import Storage
-from onnxjit.runtime import forking, pool, progress
-from onnxjit.runtime.errors import Fail, InvalidArgument
-from onnxjit.runtime.interruptions import ignoring
-from onnxjit.runtime.settings import Settings
-from onnxjit.runtime.signature import Signature
+from onnxjit.frontend.load.storage import Storage
+from onnxjit.runtime import thread_pool
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
     from onnxjit.api.session import InferenceSession
-    from onnxjit.engine.planner import Planner
-    from onnxjit.frontend.graph import Model
+    from onnxjit.engine.jit import Planner
+    from onnxjit.frontend.load.graph import Model
 
 _PRECISIONS = ("float32", "bfloat16")
 _MOST_VARIANTS = 8  # Sets of overridden initializers.
@@ -133,14 +134,14 @@ class LoadedModel:
         return [self.runner, *self._overridden.values()]
 
     def _make_planner(self, model: Model) -> Planner:
-        from onnxjit.engine.planner import Planner
-        from onnxjit.frontend.flatten import flatten
+        from onnxjit.engine.jit import Planner
+        from onnxjit.frontend.program.builder import flatten
 
         entries = self._options.config
         program = flatten(model, self._extensions, entries)
         # A user's functions cannot be sent to another process.
         if entries.is_on(config.IN_CHILD) and not program.is_extended:
-            from onnxjit.engine.child import ChildCompiler
+            from onnxjit.engine.compile_process import ChildCompiler
 
             return Planner(program, ChildCompiler(model, self._settings, entries))
         from onnxjit.engine.compiling import RegionCompiler
@@ -191,7 +192,9 @@ def _settings(options: SessionOptions) -> Settings:
     if options.precision not in _PRECISIONS:
         raise InvalidArgument(f"precision is one of {_PRECISIONS}, not {options.precision!r}")
     return Settings(
-        threads=min(threads, pool.MOST_THREADS) if threads > 0 else pool.available_cores(),
+        threads=min(threads, thread_pool.MOST_THREADS)
+        if threads > 0
+        else thread_pool.available_cores(),
         optimize=options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
         precision=options.precision,
     )
@@ -208,8 +211,8 @@ def open_storage(source: str | bytes, options: SessionOptions) -> Storage:
 
 def _read(storage: Storage, options: SessionOptions) -> tuple[Model, ModelProto]:
     """Return the model, and its message without the weights."""
-    from onnxjit.frontend import loader, reader, writer
-    from onnxjit.frontend.tensors import TensorReader
+    from onnxjit.frontend.load import loader, reader, writer
+    from onnxjit.frontend.load.tensors import TensorReader
 
     proto = loader.parse(storage)
     loader.fix_sizes(proto, options.sizes_by_name, options.sizes_by_denotation)
@@ -223,7 +226,7 @@ def _read(storage: Storage, options: SessionOptions) -> tuple[Model, ModelProto]
 
 
 def _infer_signature(model: Model, proto: ModelProto, options: SessionOptions) -> Signature:
-    from onnxjit.frontend.inference import infer_outputs
+    from onnxjit.frontend.load.shape_inference import infer_outputs
 
     strict = options.config.is_on("session.strict_shape_type_inference")
     outputs = infer_outputs(proto, strict=strict)

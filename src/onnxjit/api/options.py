@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
-from onnxjit.api.operators import Registering
+from onnxjit.api.custom_ops import Registering
 from onnxjit.api.ort_value import OrtValue
+from onnxjit.base import forking
+from onnxjit.base.dtypes import Array
+from onnxjit.base.errors import InvalidArgument, Unsupported
 from onnxjit.frontend.extensions import CustomOperator
-from onnxjit.runtime import forking
-from onnxjit.runtime.dtypes import Array
-from onnxjit.runtime.errors import InvalidArgument, Unsupported
 
 if TYPE_CHECKING:
     from onnxjit.runtime.workspace import Workspace

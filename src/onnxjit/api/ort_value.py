@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from onnxjit.runtime import dtypes, memory
+from onnxjit.base import dtypes
+from onnxjit.base.dtypes import Array, DType
+from onnxjit.base.errors import InvalidArgument, Unsupported
+from onnxjit.runtime import memory
 from onnxjit.runtime.devices import DeviceArray, on_host
-from onnxjit.runtime.dtypes import Array, DType
-from onnxjit.runtime.errors import InvalidArgument, Unsupported
 from onnxjit.runtime.values import in_native_form
 
 if TYPE_CHECKING:
-    from onnxjit.cuda.arrays import CudaArray
+    from onnxjit.backends.cuda.device.arrays import CudaArray
 
 
 class OrtValue:
@@ -62,7 +63,7 @@ class OrtValue:
     @classmethod
     def from_dlpack(cls, data: Any, /, is_bool_tensor: bool = False) -> OrtValue:
         """Share the memory of a DLPack capsule, or of an object with `__dlpack__`."""
-        from onnxjit.cuda import dlpack
+        from onnxjit.backends.cuda.device import dlpack
 
         if dlpack.is_on_gpu(data):
             return cls(cuda_array().from_dlpack(data, is_bool=is_bool_tensor))
@@ -146,7 +147,7 @@ def is_cuda(device_type: str) -> bool:
 
 
 def cuda_array() -> type[CudaArray]:
-    from onnxjit.cuda.arrays import CudaArray
+    from onnxjit.backends.cuda.device.arrays import CudaArray
 
     return CudaArray
 

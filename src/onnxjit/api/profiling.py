@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from onnxjit.base.dtypes import Array
+from onnxjit.base.errors import Fail
 from onnxjit.frontend.extensions import CPU, CUDA
 from onnxjit.runtime import memory
 from onnxjit.runtime.abi import PROFILE_FIELDS, Context
-from onnxjit.runtime.dtypes import Array
-from onnxjit.runtime.errors import Fail
 from onnxjit.runtime.linker import LinkedPlan
 from onnxjit.runtime.plan import Launch
 from onnxjit.runtime.workspace import Workspace

@@ -38,8 +38,8 @@ def configured(chosen: Mapping[str, Mapping[str, str]], options: SessionOptions)
 def _make_cuda(given: Mapping[str, str], options: SessionOptions) -> Provider:
     from onnxjit.api import config
     from onnxjit.api.options import GraphOptimizationLevel
-    from onnxjit.cuda.options import Options
-    from onnxjit.cuda.provider import CudaProvider
+    from onnxjit.backends.cuda.options import Options
+    from onnxjit.backends.cuda.provider import CudaProvider
 
     return CudaProvider(
         Options.read(given),
@@ -51,7 +51,7 @@ def _make_cuda(given: Mapping[str, str], options: SessionOptions) -> Provider:
 
 def why_cuda_is_unavailable() -> str | None:
     """What this machine lacks for CUDAExecutionProvider, or None if a session can ask for it."""
-    from onnxjit.cuda.availability import obstacle
+    from onnxjit.backends.cuda.availability import obstacle
 
     error = None if CUDA in _REGISTERED else obstacle()
     return error.detail if error else None
@@ -91,9 +91,9 @@ def choose(
 
 def _take_cuda(given: Mapping[str, str], *, is_alone: bool) -> dict[str, str] | None:
     """Whoever has installed the extra and lists nothing else wants a GPU or an error."""
-    from onnxjit.cuda.availability import obstacle
-    from onnxjit.cuda.driver import NotInstalled
-    from onnxjit.cuda.options import Options
+    from onnxjit.backends.cuda.availability import obstacle
+    from onnxjit.backends.cuda.device.driver import NotInstalled
+    from onnxjit.backends.cuda.options import Options
 
     error = obstacle()
     if error is None:

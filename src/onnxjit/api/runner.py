@@ -12,11 +12,11 @@ from onnxjit.runtime.workspace import Workspace
 
 if TYPE_CHECKING:
     from onnxjit.api.options import RunOptions
+    from onnxjit.base.signature import ValueInfo
     from onnxjit.engine.engine import Engine, LinkedRegion
-    from onnxjit.engine.linking import Values
-    from onnxjit.engine.stages import CompiledRegion
-    from onnxjit.runtime.pool import Workers
-    from onnxjit.runtime.signature import ValueInfo
+    from onnxjit.engine.segment_functions import Values
+    from onnxjit.engine.segments import CompiledRegion
+    from onnxjit.runtime.thread_pool import Workers
 
 Bound = Mapping[int, Destination]  # By the number of the output.
 _SHRINK = "memory.enable_memory_arena_shrinkage"

@@ -8,23 +8,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from onnxjit.api.binding import IOBinding
 from onnxjit.api.feeds import FeedReader
+from onnxjit.api.io_binding import IOBinding
 from onnxjit.api.options import RunOptions, SessionOptions
 from onnxjit.api.ort_value import OrtValue
 from onnxjit.api.providers import ProviderOptions, Providers, choose, configured
+from onnxjit.base import forking
+from onnxjit.base.errors import InvalidArgument, InvalidProtobuf, OnnxJitError
+from onnxjit.base.interruptions import let_through, rescuing
+from onnxjit.base.signature import ModelMetadata, ValueInfo, ValueType
 from onnxjit.frontend.extensions import DeviceProvider, Placement
-from onnxjit.runtime import forking
-from onnxjit.runtime.errors import InvalidArgument, InvalidProtobuf, OnnxJitError
-from onnxjit.runtime.interruptions import let_through, rescuing
-from onnxjit.runtime.signature import ModelMetadata, ValueInfo, ValueType
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
     from onnxjit.api.background import Callback
     from onnxjit.api.profiling import Event
-    from onnxjit.passes.batching import Batching
+    from onnxjit.passes.analysis.call_merging import Batching
     from onnxjit.runtime.devices import Destination
 
 
@@ -179,7 +179,7 @@ class InferenceSession:
 
     def analyze_batching(self) -> Batching:
         """Try to prove that rows along axis 0 are independent, so that calls can be merged."""
-        from onnxjit.passes.batching import analyze_batching
+        from onnxjit.passes.analysis.call_merging import analyze_batching
 
         return analyze_batching(self._loaded.runner.engine.planner.program)
 

@@ -1,4 +1,4 @@
-"""The `onnxjit` command. Each subcommand is a module with `configure` and `execute`."""
+"""The `onnxjit` command."""
 
 from __future__ import annotations
 
@@ -35,7 +35,8 @@ class CommandError(Exception):
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     if "serve" in argv[:1]:
-        from onnxjit.cli import serve  # Its flags and errors follow onnxruntime-server's rules.
+        # Its flags and errors follow onnxruntime-server's rules.
+        from onnxjit.cli.commands import serve
 
         return serve.main(argv[1:])
     parser = argparse.ArgumentParser(
@@ -48,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             name, help=summary, formatter_class=argparse.RawDescriptionHelpFormatter
         )
         if name in argv[:1]:
-            module = importlib.import_module(f"{__name__}.{name}")
+            module = importlib.import_module(f"{__name__}.commands.{name}")
             command.description = module.__doc__
             module.configure(command)
     arguments = parser.parse_args(argv)

@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.api import messages
-from onnxjit.api.plain import plain
+from onnxjit.base.file_replacement import replace
 from onnxjit.cli import CommandError
-from onnxjit.runtime.replacing import replace
+from onnxjit.tools import messages
+from onnxjit.tools.plain import plain
 
 SUFFIXES = (".npy", ".npz", ".json", ".pb")
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from onnxjit import InferenceSession, InvalidArgument, NodeArg
-from onnxjit.api import samples
 from onnxjit.cli import CommandError, files, literals, terminal
+from onnxjit.tools import samples
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, always_random: bool) -> None:

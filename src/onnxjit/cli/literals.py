@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.api.scoring import narrowed
+from onnxjit.base.dtypes import STRING, Array, DType
+from onnxjit.base.signature import ValueType
 from onnxjit.cli import scalars
-from onnxjit.runtime.dtypes import STRING, Array, DType
-from onnxjit.runtime.signature import ValueType
+from onnxjit.tools.scoring import narrowed
 
 _EXACT_FLOATS = 2**53
 

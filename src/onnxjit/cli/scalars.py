@@ -6,7 +6,7 @@ import math
 import re
 from decimal import Decimal
 
-from onnxjit.runtime.dtypes import DType, Kind
+from onnxjit.base.dtypes import DType, Kind
 
 NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,3})?", re.ASCII)
 _SPECIAL = re.compile(r"[+-]?(nan|inf|infinity)", re.IGNORECASE)

@@ -13,9 +13,10 @@ import ml_dtypes
 import numpy as np
 
 from onnxjit import OnnxJitError
-from onnxjit.api.plain import plain
-from onnxjit.cli import CommandError, comparison
-from onnxjit.runtime import dtypes
+from onnxjit.base import dtypes
+from onnxjit.cli import CommandError
+from onnxjit.tools import comparison
+from onnxjit.tools.plain import plain
 
 Values = Mapping[str, Any]
 Run = Callable[[Values], Values]

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from onnxjit.api.machine import DIRECTORY
 from onnxjit.cli import CommandError
+from onnxjit.tools.machine import DIRECTORY
 
 # With -P the script's neighbours do not hide the standard modules of the same names.
 _PROBE = [sys.executable, "-P", str(Path(__file__).with_name("start_up_probe.py"))]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from onnxjit.runtime.progress import listening
+from onnxjit.base.progress import listening
 
 _PROGRESS_SECONDS = 0.1
 _LOGGED_PROGRESS_SECONDS = 10

@@ -9,8 +9,8 @@ from typing import Any
 import ray.data
 
 from onnxjit import InferenceSession, SessionOptions
-from onnxjit.api.arrow_rows import ArrowRows, import_arrow, to_record_batch
-from onnxjit.api.scoring import Scorer
+from onnxjit.tools.arrow_rows import ArrowRows, import_arrow, to_record_batch
+from onnxjit.tools.scoring import Scorer
 
 Path = str | os.PathLike[str]
 

@@ -12,13 +12,13 @@ from starlette.responses import Response
 
 from onnxjit.serve.config import Config, read_config
 from onnxjit.serve.errors import ConfigError, Conflict, TooLarge
-from onnxjit.serve.logs import Logs
-from onnxjit.serve.messages import Reply, Request, read_headers
-from onnxjit.serve.options import Options
-from onnxjit.serve.prepare import Entry
-from onnxjit.serve.promises import as_future
+from onnxjit.serve.observability.logs import Logs
 from onnxjit.serve.routes import Router, error_reply
 from onnxjit.serve.service import Service
+from onnxjit.serve.sessions_api.options import Options
+from onnxjit.serve.sessions_api.prepare import Entry
+from onnxjit.serve.transport.messages import Reply, Request, read_headers
+from onnxjit.serve.transport.promises import as_future
 
 # The server's flags that mean something behind Ray's proxy, which owns the connections.
 _FLAGS = (

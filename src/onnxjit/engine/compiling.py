@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from onnxjit.cpu.compiler import Compiler
+from onnxjit.backends.cpu.compiler import Compiler
+from onnxjit.base.settings import Settings
 from onnxjit.engine.providers import compile_for_provider
-from onnxjit.engine.stages import Call, CompiledRegion, DeviceRegion, Stage
-from onnxjit.frontend import tracer
+from onnxjit.engine.segments import Call, CompiledRegion, DeviceRegion, Stage
 from onnxjit.frontend.extensions import DeviceProvider
-from onnxjit.frontend.facts import Declined, Guess, Request
-from onnxjit.frontend.program import Program
-from onnxjit.ir.views import hints
-from onnxjit.runtime.settings import Settings
+from onnxjit.frontend.program.instructions import Program
+from onnxjit.frontend.trace import tracer
+from onnxjit.frontend.trace.hints import Declined, Guess, Request
+from onnxjit.ir.primitives.views import hints
 
 # The compiler holds the GIL anyway, and its caches are shared by all sessions.
 _COMPILING = threading.RLock()

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.engine.linking import Run, Values
 from onnxjit.engine.providers import match_sizes
-from onnxjit.engine.stages import DeviceRegion
+from onnxjit.engine.segment_functions import Run, Values
+from onnxjit.engine.segments import DeviceRegion
+from onnxjit.ir.analysis.shape_values import MOST_ELEMENTS
 from onnxjit.ir.dims import Symbol
-from onnxjit.ir.symbolic import MOST_ELEMENTS
 from onnxjit.runtime.devices import Destination, DeviceArray, Slots
 from onnxjit.runtime.workspace import Workspace
 

@@ -6,16 +6,16 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from onnxjit.engine import linking
-from onnxjit.engine.linking import Run, Values
-from onnxjit.engine.stages import CompiledRegion, DeviceRegion, Outline, Stage
-from onnxjit.runtime import forking, progress
+from onnxjit.base import forking, progress
+from onnxjit.base.settings import Settings
+from onnxjit.engine import segment_functions
+from onnxjit.engine.segment_functions import Run, Values
+from onnxjit.engine.segments import CompiledRegion, DeviceRegion, Outline, Stage
 from onnxjit.runtime.linker import LinkedPlan, Linker
-from onnxjit.runtime.settings import Settings
 from onnxjit.runtime.workspace import Workspace
 
 if TYPE_CHECKING:
-    from onnxjit.engine.planner import Planner
+    from onnxjit.engine.jit import Planner
 
 # For each place where a stage starts. The one that is tried last is dropped first.
 MOST_PLANS = 32
@@ -111,14 +111,14 @@ class Engine:
         if isinstance(stage, CompiledRegion):
             linked = self._linker.link(stage.plan)
             regions.insert(0, LinkedRegion(stage, linked))
-            run = linking.link_region(stage, linked)
+            run = segment_functions.link_region(stage, linked)
         elif isinstance(stage, DeviceRegion):
             from onnxjit.engine.devices import link_device  # A warm start must not load the IR.
 
             run = link_device(stage, self._exported)
         else:
-            run = linking.link_host(stage, self._exported)
-        run = linking.with_fractions(stage, run)
+            run = segment_functions.link_host(stage, self._exported)
+        run = segment_functions.with_fractions(stage, run)
         pairs = zip(stages, [run, *self._runs.get(position, ())], strict=False)
         ordered = sorted(pairs, key=lambda pair: _breadth(pair[0]))
         self.stages[position] = [each for each, _ in ordered]

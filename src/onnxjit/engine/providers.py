@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.engine.stages import Function
+from onnxjit.base.dtypes import Array
+from onnxjit.base.errors import EPFail, OnnxJitError
+from onnxjit.engine.segments import Function
 from onnxjit.frontend.extensions import Provider
 from onnxjit.ir import Dim, dims
 from onnxjit.ir.dims import Symbol
 from onnxjit.ir.region import ELEMENT_LIMIT, Region
 from onnxjit.runtime.devices import DeviceArray
-from onnxjit.runtime.dtypes import Array
-from onnxjit.runtime.errors import EPFail, OnnxJitError
 
 _TENSORS: Any = (np.ndarray, DeviceArray)
 _RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}

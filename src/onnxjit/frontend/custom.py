@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from onnxjit.base.errors import RuntimeException
 from onnxjit.frontend.extensions import CustomOperator
-from onnxjit.frontend.graph import Node
+from onnxjit.frontend.load.graph import Node
 from onnxjit.frontend.registry import Definition, Hosting, Implementation
-from onnxjit.runtime.errors import RuntimeException
 
 
 class _NumPyDefinition(Definition):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import onnx
 
-from onnxjit.runtime.dtypes import Array
+from onnxjit.base.dtypes import Array
 
 _CLASSIFIER = """
 <ir_version: 10, opset_import: ["" : 21]>

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from onnxjit.frontend.graph import Node
+    from onnxjit.base.dtypes import Array
+    from onnxjit.frontend.load.graph import Node
     from onnxjit.ir.dims import Symbol
     from onnxjit.ir.region import Region
     from onnxjit.ir.tensor import Tensor
-    from onnxjit.runtime.dtypes import Array
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 

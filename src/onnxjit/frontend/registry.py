@@ -22,10 +22,10 @@ from typing import Any, TypeVar, get_args, get_type_hints
 
 import numpy as np
 
-from onnxjit.frontend.graph import Node
+from onnxjit.base.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from onnxjit.base.errors import Detour, InvalidGraph, Unsupported
+from onnxjit.frontend.load.graph import Node
 from onnxjit.ir import Tensor
-from onnxjit.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from onnxjit.runtime.errors import Detour, InvalidGraph, Unsupported
 from onnxjit.runtime.values import Ready, in_native_form
 
 F = TypeVar("F", bound=Callable[..., Any])

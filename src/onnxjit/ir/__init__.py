@@ -4,12 +4,7 @@
 from onnxjit.ir.tensor import Operand, Tensor  # isort: skip
 
 from onnxjit.ir.dims import Dim, Shape
-from onnxjit.ir.leaves import arange, as_tensor, constant, from_index, full
-from onnxjit.ir.linear import convolution
-from onnxjit.ir.loops import Iteration, loop
-from onnxjit.ir.ordering import arg_reduce, top_k
-from onnxjit.ir.reductions import normalize, softmax
-from onnxjit.ir.scalars import (
+from onnxjit.ir.primitives.elementwise import (
     Check,
     atan,
     ceil,
@@ -38,9 +33,14 @@ from onnxjit.ir.scalars import (
     tanh,
     where,
 )
-from onnxjit.ir.scans import scan
-from onnxjit.ir.scatters import scatter
-from onnxjit.ir.views import (
+from onnxjit.ir.primitives.leaves import arange, as_tensor, constant, from_index, full
+from onnxjit.ir.primitives.linalg import convolution
+from onnxjit.ir.primitives.loops import Iteration, loop
+from onnxjit.ir.primitives.reductions import normalize, softmax
+from onnxjit.ir.primitives.scans import scan
+from onnxjit.ir.primitives.scatters import scatter
+from onnxjit.ir.primitives.sorting import arg_reduce, top_k
+from onnxjit.ir.primitives.views import (
     broadcast_shapes,
     concat,
     from_dims,

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.ir import loops, views
+from onnxjit.base.dtypes import Array
 from onnxjit.ir.dims import hint
+from onnxjit.ir.primitives import loops, views
 from onnxjit.ir.tensor import Tensor, topological
-from onnxjit.runtime.dtypes import Array
 
 
 def evaluate(roots: Sequence[Tensor], known: Mapping[Tensor, Any] | None = None) -> list[Array]:

@@ -9,11 +9,11 @@ from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from onnxjit.ir import leaves, scalars, views
+from onnxjit.base.dtypes import Array
+from onnxjit.base.errors import OnnxJitError
 from onnxjit.ir.evaluator import evaluate
+from onnxjit.ir.primitives import elementwise, leaves, views
 from onnxjit.ir.tensor import Tensor, topological
-from onnxjit.runtime.dtypes import Array
-from onnxjit.runtime.errors import OnnxJitError
 
 _MOVES = (views.VIEW, views.RESHAPE, views.STORE)
 
@@ -164,7 +164,7 @@ class Origins:
 
     def run_constant_checks(self) -> None:
         passed: dict[Tensor, Array] = {}
-        for check in (x for x in self._links if x.op is scalars.REQUIRE and x.foldable):
+        for check in (x for x in self._links if x.op is elementwise.REQUIRE and x.foldable):
             try:
                 [passed[check]] = evaluate([check], passed)
             except OnnxJitError as error:

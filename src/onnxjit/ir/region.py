@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from onnxjit.base.dtypes import Array
 from onnxjit.ir.dims import Dim, Expression, Relation
 from onnxjit.ir.origins import TracedNode
 from onnxjit.ir.tensor import Tensor
-from onnxjit.runtime.dtypes import Array
 
 
 @dataclass

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
+from onnxjit.base.dtypes import Array, DType
+from onnxjit.base.errors import InvalidGraph
 from onnxjit.ir.dims import Dim, Expression, Shape, hint, is_static, product
-from onnxjit.runtime.dtypes import Array, DType
-from onnxjit.runtime.errors import InvalidGraph
 
 Operand: TypeAlias = "Tensor | Dim | float"
 Axes: TypeAlias = int | Sequence[int] | None
@@ -107,24 +107,24 @@ class Tensor:
             return views.reshape(inputs[0], self.shape)
         return node(self.op, inputs, self.dtype, self.shape, **self.attrs)
 
-    # Values that the trace needs. Each may record guards or end the region: see `ir.symbolic`.
+    # Values that the trace needs. Each may record guards or end the region: see `shape_values`.
 
     def dims(self) -> list[Dim]:
         """The integer elements in row-major order, symbolic where they can be. For sizes."""
-        return symbolic.read_dims(self)
+        return shape_values.read_dims(self)
 
     def dim(self) -> Dim:
-        return symbolic.only(self, self.dims())
+        return shape_values.only(self, self.dims())
 
     def array(self) -> Array:
         """The exact elements. The plan then serves these values only: for axes and flags."""
-        return symbolic.read_array(self)
+        return shape_values.read_array(self)
 
     def ints(self) -> list[int]:
         return [int(value) for value in self.array().flat]
 
     def item(self) -> Any:
-        return symbolic.only(self, self.array().ravel().tolist())
+        return shape_values.only(self, self.array().ravel().tolist())
 
     # Views
 
@@ -184,70 +184,70 @@ class Tensor:
         return self.sum(axes, keepdims=keepdims) / count
 
     def __matmul__(self, other: Tensor) -> Tensor:
-        return linear.matmul(self, other)
+        return linalg.matmul(self, other)
 
     def __add__(self, other: Operand) -> Tensor:
-        return scalars.apply(scalars.ADD, self, other)
+        return elementwise.apply(elementwise.ADD, self, other)
 
     def __radd__(self, other: Operand) -> Tensor:
-        return scalars.apply(scalars.ADD, other, self)
+        return elementwise.apply(elementwise.ADD, other, self)
 
     def __sub__(self, other: Operand) -> Tensor:
-        return scalars.apply(scalars.SUBTRACT, self, other)
+        return elementwise.apply(elementwise.SUBTRACT, self, other)
 
     def __rsub__(self, other: Operand) -> Tensor:
-        return scalars.apply(scalars.SUBTRACT, other, self)
+        return elementwise.apply(elementwise.SUBTRACT, other, self)
 
     def __mul__(self, other: Operand) -> Tensor:
-        return scalars.apply(scalars.MULTIPLY, self, other)
+        return elementwise.apply(elementwise.MULTIPLY, self, other)
 
     def __rmul__(self, other: Operand) -> Tensor:
-        return scalars.apply(scalars.MULTIPLY, other, self)
+        return elementwise.apply(elementwise.MULTIPLY, other, self)
 
     def __truediv__(self, other: Operand) -> Tensor:
-        return scalars.apply(scalars.DIVIDE, self, other)
+        return elementwise.apply(elementwise.DIVIDE, self, other)
 
     def __rtruediv__(self, other: Operand) -> Tensor:
-        return scalars.apply(scalars.DIVIDE, other, self)
+        return elementwise.apply(elementwise.DIVIDE, other, self)
 
     def __and__(self, other: Operand) -> Tensor:
-        return scalars.apply(scalars.AND, self, other)
+        return elementwise.apply(elementwise.AND, self, other)
 
     def __or__(self, other: Operand) -> Tensor:
-        return scalars.apply(scalars.OR, self, other)
+        return elementwise.apply(elementwise.OR, self, other)
 
     def __xor__(self, other: Operand) -> Tensor:
-        return scalars.apply(scalars.XOR, self, other)
+        return elementwise.apply(elementwise.XOR, self, other)
 
     def __lshift__(self, other: Operand) -> Tensor:
-        return scalars.apply(scalars.SHIFT_LEFT, self, other)
+        return elementwise.apply(elementwise.SHIFT_LEFT, self, other)
 
     def __rlshift__(self, other: Operand) -> Tensor:
-        return scalars.apply(scalars.SHIFT_LEFT, other, self)
+        return elementwise.apply(elementwise.SHIFT_LEFT, other, self)
 
     def __rshift__(self, other: Operand) -> Tensor:
-        return scalars.apply(scalars.SHIFT_RIGHT, self, other)
+        return elementwise.apply(elementwise.SHIFT_RIGHT, self, other)
 
     def __lt__(self, other: Operand) -> Tensor:
-        return scalars.apply(scalars.LESS, self, other)
+        return elementwise.apply(elementwise.LESS, self, other)
 
     def __le__(self, other: Operand) -> Tensor:
-        return scalars.apply(scalars.LESS_EQUAL, self, other)
+        return elementwise.apply(elementwise.LESS_EQUAL, self, other)
 
     def __gt__(self, other: Operand) -> Tensor:
-        return scalars.apply(scalars.LESS, other, self)
+        return elementwise.apply(elementwise.LESS, other, self)
 
     def __ge__(self, other: Operand) -> Tensor:
-        return scalars.apply(scalars.LESS_EQUAL, other, self)
+        return elementwise.apply(elementwise.LESS_EQUAL, other, self)
 
     def __neg__(self) -> Tensor:
-        return scalars.apply(scalars.NEGATE, self)
+        return elementwise.apply(elementwise.NEGATE, self)
 
     def __abs__(self) -> Tensor:
-        return scalars.apply(scalars.ABS, self)
+        return elementwise.apply(elementwise.ABS, self)
 
     def __invert__(self) -> Tensor:
-        return scalars.apply(scalars.NOT, self)
+        return elementwise.apply(elementwise.NOT, self)
 
 
 _interned: WeakValueDictionary[tuple[Any, ...], Tensor] = WeakValueDictionary()
@@ -318,4 +318,5 @@ def topological(
 
 
 # The methods above are shorthand for functions of these modules, which build on this one.
-from onnxjit.ir import casts, leaves, linear, reductions, scalars, symbolic, views  # noqa: E402
+from onnxjit.ir.analysis import shape_values  # noqa: E402
+from onnxjit.ir.primitives import casts, elementwise, leaves, linalg, reductions, views  # noqa: E402

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxjit.ir import linear, scalars, views
 from onnxjit.ir.dims import Expression, hint
 from onnxjit.ir.origins import Origins
+from onnxjit.ir.primitives import elementwise, linalg, views
 from onnxjit.ir.printer import format_node
 from onnxjit.ir.tensor import Role, Tensor, topological
 
@@ -32,8 +32,8 @@ def _find_problem(tensor: Tensor) -> str | None:
             return "positions or a filler are not broadcast to the result"
     if tensor.op is views.RESHAPE and hint(tensor.size) != hint(inputs[0].size):
         return "a reshape changes the number of elements"
-    if tensor.op in scalars.BY_NAME.values() and len({x.dtype for x in inputs[-2:]}) > 1:
+    if tensor.op in elementwise.BY_NAME.values() and len({x.dtype for x in inputs[-2:]}) > 1:
         return "operands differ in type"
-    if tensor.op is linear.MATMUL and inputs[0].shape[:-2] != inputs[1].shape[:-2]:
+    if tensor.op is linalg.MATMUL and inputs[0].shape[:-2] != inputs[1].shape[:-2]:
         return "the batch axes differ"
     return None

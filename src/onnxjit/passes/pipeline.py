@@ -9,11 +9,11 @@ from onnxjit.ir.region import Region
 from onnxjit.ir.tensor import Primitive, Role, Tensor
 from onnxjit.ir.verifier import verify
 from onnxjit.passes.dump import Dump
-from onnxjit.passes.fusion import fuse
-from onnxjit.passes.layout import Layouts
-from onnxjit.passes.picking import compute_only_picked
-from onnxjit.passes.rules import GENERAL_RULES
-from onnxjit.passes.schedule import Schedule, kernels
+from onnxjit.passes.rewrite.rules import GENERAL_RULES
+from onnxjit.passes.rewrite.slice_pushdown import compute_only_picked
+from onnxjit.passes.schedule.fusion import fuse
+from onnxjit.passes.schedule.layout import Layouts
+from onnxjit.passes.schedule.schedule import Schedule, kernels
 
 
 def schedule_region(

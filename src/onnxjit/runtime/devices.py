@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from onnxjit.runtime.dtypes import Array
+from onnxjit.base.dtypes import Array
 
 
 class DeviceArray:

@@ -12,7 +12,7 @@ import numpy as np
 from onnxjit.runtime import memory, native
 from onnxjit.runtime.abi import STEP_FIELDS, Opcode, Table
 from onnxjit.runtime.plan import Launch, Plan, Port
-from onnxjit.runtime.pool import start_workers
+from onnxjit.runtime.thread_pool import start_workers
 
 _PLANS_PER_JIT = 64
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnxjit.base.dtypes import Array
 from onnxjit.runtime.abi import ALIGNMENT
-from onnxjit.runtime.dtypes import Array
 
 _HUGE_PAGE = 2 << 20
 

@@ -11,8 +11,8 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
-from onnxjit.runtime import forking
-from onnxjit.runtime.errors import Unsupported
+from onnxjit.base import forking
+from onnxjit.base.errors import Unsupported
 
 ENTRY, WORKER = "onnxjit_enter", "onnxjit_work"
 

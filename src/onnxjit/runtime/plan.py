@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from onnxjit.base.dtypes import Array, DType
+from onnxjit.base.errors import OnnxJitError
 from onnxjit.runtime.abi import Opcode
-from onnxjit.runtime.dtypes import Array, DType
-from onnxjit.runtime.errors import OnnxJitError
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from onnxjit.runtime.dtypes import Array
+from onnxjit.base.dtypes import Array
 
 Reading = Literal["scale", "whole"]
 # Of a tensor whose elements a trace may read.

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxjit.runtime.dtypes import Array
+from onnxjit.base.dtypes import Array
 
 _shared = random.Random()
 if hasattr(os, "register_at_fork"):  # Otherwise forked workers would repeat each other.

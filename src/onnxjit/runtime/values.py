@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.runtime import dtypes
-from onnxjit.runtime.errors import InvalidArgument
+from onnxjit.base import dtypes
+from onnxjit.base.errors import InvalidArgument
 
 # The descriptors that generated code knows, by address. They live as long as the table of types.
 _NATIVE: set[int] = set()

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.runtime import forking, memory
+from onnxjit.base import forking
+from onnxjit.base.dtypes import Array
+from onnxjit.base.errors import Fail, OnnxJitError, translated
+from onnxjit.runtime import memory
 from onnxjit.runtime.abi import CONTEXT_BYTES, Context, Status
-from onnxjit.runtime.dtypes import Array
-from onnxjit.runtime.errors import Fail, OnnxJitError, translated
 from onnxjit.runtime.linker import LinkedPlan
+from onnxjit.runtime.output_pool import Recycler
 from onnxjit.runtime.plan import Launch, Plan
-from onnxjit.runtime.pool import Workers
-from onnxjit.runtime.recycling import Recycler
+from onnxjit.runtime.thread_pool import Workers
 
 _FIRST_BYTES = 1 << 14
 _MOST_NAMED = 4

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from onnxjit.serve.errors import ConfigError
-from onnxjit.serve.prepare import Entry, entry_for_file, parse_entries
-from onnxjit.serve.sites import read_hosts, read_origins
+from onnxjit.serve.sessions_api.prepare import Entry, entry_for_file, parse_entries
+from onnxjit.serve.transport.sites import read_hosts, read_origins
 
 _PREFIX = "ONNX_SERVER_"
 _LISTENERS = ("tcp_port", "http_port", "https_port", "grpc_port")

@@ -10,7 +10,7 @@ import orjson
 import yaml
 
 from onnxjit import __version__
-from onnxjit.serve.messages import TEXT, Reply
+from onnxjit.serve.transport.messages import TEXT, Reply
 
 
 def pages(prefix: str) -> dict[str, Reply]:

@@ -11,8 +11,8 @@ import resource
 import sys
 from pathlib import Path
 
-from onnxjit.runtime import cgroups
-from onnxjit.runtime.pool import available_cores
+from onnxjit.base import cgroups
+from onnxjit.runtime.thread_pool import available_cores
 from onnxjit.serve.config import Config
 
 # While a thread loads a model, a request waits up to this long each time that it needs the GIL.

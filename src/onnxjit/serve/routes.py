@@ -5,11 +5,14 @@ from __future__ import annotations
 from importlib import metadata
 
 from onnxjit import compat
-from onnxjit.serve import docs, inference_rest, metrics, sessions
-from onnxjit.serve.encoding import describe, dump_error, dumps
+from onnxjit.serve import docs
 from onnxjit.serve.errors import for_client
-from onnxjit.serve.messages import JSON, TEXT, Reply, Request, decompress, segments_of
+from onnxjit.serve.json.encoding import describe, dump_error, dumps
+from onnxjit.serve.kserve import rest_routes
+from onnxjit.serve.observability import metrics
 from onnxjit.serve.service import Service
+from onnxjit.serve.sessions_api import sessions
+from onnxjit.serve.transport.messages import JSON, TEXT, Reply, Request, decompress, segments_of
 
 HEALTH_PATHS = (("health",), ("v2", "health", "live"), ("v2", "health", "ready"))
 _NOT_FOUND = Reply(b"Not Found", TEXT, 404)
@@ -56,7 +59,7 @@ class Router:
             case "GET", ["metrics"]:
                 return Reply(service.metrics.render(), metrics.CONTENT_TYPE)
             case _, ["v2", *rest]:
-                return await inference_rest.answer(service, method, rest, request)
+                return await rest_routes.answer(service, method, rest, request)
         return _NOT_FOUND
 
 

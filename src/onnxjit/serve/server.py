@@ -17,16 +17,16 @@ from typing import Any
 import uvloop
 
 from onnxjit.serve.config import Config
-from onnxjit.serve.connections import Connections
 from onnxjit.serve.errors import ConfigError, RequestError, for_client
-from onnxjit.serve.http import HttpConnection
-from onnxjit.serve.logs import Logs
-from onnxjit.serve.options import Options
+from onnxjit.serve.observability.logs import Logs
 from onnxjit.serve.process import tune_process
-from onnxjit.serve.promises import as_future
 from onnxjit.serve.routes import Router
 from onnxjit.serve.service import Service
-from onnxjit.serve.tcp import TcpConnection
+from onnxjit.serve.sessions_api.options import Options
+from onnxjit.serve.transport.connections import Connections
+from onnxjit.serve.transport.http import HttpConnection
+from onnxjit.serve.transport.promises import as_future
+from onnxjit.serve.transport.tcp import TcpConnection
 
 _log = logging.getLogger("SERVER")
 
@@ -99,9 +99,9 @@ class _Server:
             if port and (docs := config.swagger_url_path):
                 _log.info("API docs: %s://%s%s/", scheme, _join(address, port), docs.rstrip("/"))
         if config.grpc_port is not None:
-            from onnxjit.serve import inference_grpc  # Slow to import, and it starts threads.
+            from onnxjit.serve.kserve import grpc_service  # Slow to import, and it starts threads.
 
-            self._grpc, port = await inference_grpc.listen(
+            self._grpc, port = await grpc_service.listen(
                 self._service, _join(address, config.grpc_port)
             )
             _log.info("GRPC Server ready on port: %d", port)

@@ -7,20 +7,20 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from onnxjit.runtime.pool import available_cores
+from onnxjit.runtime.thread_pool import available_cores
 from onnxjit.serve.config import Config
-from onnxjit.serve.documents import Parse, parse, parse_tensors
-from onnxjit.serve.encoding import weigh
 from onnxjit.serve.errors import QueueFull, TooLarge, Unauthorized
-from onnxjit.serve.logs import Logs
-from onnxjit.serve.metrics import Metrics
-from onnxjit.serve.model import Model
-from onnxjit.serve.parsers import parse_in_helper
-from onnxjit.serve.promises import Threads
-from onnxjit.serve.queues import Feed
-from onnxjit.serve.scheduler import Scheduler
-from onnxjit.serve.sites import Sites
-from onnxjit.serve.store import Store
+from onnxjit.serve.json.encoding import weigh
+from onnxjit.serve.json.parse import Parse, parse, parse_tensors
+from onnxjit.serve.json.parser_processes import parse_in_helper
+from onnxjit.serve.models.model import Model
+from onnxjit.serve.models.queues import Feed
+from onnxjit.serve.models.scheduler import Scheduler
+from onnxjit.serve.models.store import Store
+from onnxjit.serve.observability.logs import Logs
+from onnxjit.serve.observability.metrics import Metrics
+from onnxjit.serve.transport.promises import Threads
+from onnxjit.serve.transport.sites import Sites
 
 T = TypeVar("T")
 

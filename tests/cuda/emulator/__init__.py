@@ -6,9 +6,11 @@ from functools import cache
 
 import pytest
 
-from onnxjit.cuda import driver, execution, libraries, memory, modules
-from onnxjit.cuda.cublas import CUBLAS
-from onnxjit.cuda.cudnn import CUDNN
+from onnxjit.backends.cuda import execution
+from onnxjit.backends.cuda.device import driver, memory, modules
+from onnxjit.backends.cuda.libraries import loading
+from onnxjit.backends.cuda.libraries.cublas import CUBLAS
+from onnxjit.backends.cuda.libraries.cudnn import CUDNN
 from tests.cuda.emulator.device import Driver
 from tests.cuda.emulator.stand_ins import Cublas, Cudnn
 from tests.cuda.emulator.threads import Processor
@@ -33,7 +35,7 @@ def emulation():
     emulated, exports = _device()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(driver, "api", lambda: emulated)
-        patch.setattr(libraries, "find", exports.__getitem__)
+        patch.setattr(loading, "find", exports.__getitem__)
         for library in (CUBLAS, CUDNN):
             patch.setattr(library, "functions", {})
         _note_sources(patch)

@@ -15,12 +15,12 @@ from functools import cache
 import llvmlite.binding as llvm
 import numpy as np
 
-from onnxjit.codegen.builder import Address, Builder, Module
-from onnxjit.codegen.machine import assemble
-from onnxjit.codegen.target import current
+from onnxjit.base.dtypes import INT32, INT64, UINT8
+from onnxjit.codegen.isa.target import current
+from onnxjit.codegen.llvm.builder import Address, Builder, Module
+from onnxjit.codegen.llvm.object_code import assemble
 from onnxjit.passes.dump import Dump
 from onnxjit.runtime import memory, native
-from onnxjit.runtime.dtypes import INT32, INT64, UINT8
 
 WARP, MOST_THREADS = 32, 1024
 HEAP_BYTES = 2 << 30

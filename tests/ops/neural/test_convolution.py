@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnxjit.runtime.errors import Fail, InvalidGraph
+from onnxjit.base.errors import Fail, InvalidGraph
 from tests.ops.neural.checks import check, normal, run_reference
 from tests.support import assert_close, run_op
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnxjit.runtime.errors import Fail, InvalidArgument
+from onnxjit.base.errors import Fail, InvalidArgument
 from tests.ops.neural.checks import check, floats, normal
 from tests.support import assert_close, assert_like_onnxruntime, parse, run_op
 

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from onnxjit.runtime.errors import Fail, InvalidArgument, InvalidGraph
+from onnxjit.base.errors import Fail, InvalidArgument, InvalidGraph
 from tests.ops.neural.checks import check, normal
 from tests.support import assert_close, assert_like_onnxruntime, assert_product, node_model, run_op
 

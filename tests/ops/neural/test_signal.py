@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxjit
-from onnxjit.runtime.errors import Fail, InvalidArgument
+from onnxjit.base.errors import Fail, InvalidArgument
 from tests.ops.neural.checks import check, normal, run_reference
 from tests.support import assert_close, node_model, run_op
 

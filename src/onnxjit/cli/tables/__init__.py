@@ -9,12 +9,12 @@ from contextlib import closing
 from typing import Any
 
 from onnxjit import InferenceSession, InvalidArgument
-from onnxjit.api.scoring import Columns, Scorer
+from onnxjit.base.dtypes import STRING
 from onnxjit.cli import CommandError, files, models, terminal
 from onnxjit.cli.tables import writers
 from onnxjit.cli.tables.delimited import DelimitedTable
 from onnxjit.cli.tables.parquet import ParquetTable
-from onnxjit.runtime.dtypes import STRING
+from onnxjit.tools.scoring import Columns, Scorer
 
 Table = DelimitedTable | ParquetTable
 

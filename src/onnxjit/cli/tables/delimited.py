@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from onnxjit import InvalidArgument
-from onnxjit.api.scoring import MISSING, narrowed
+from onnxjit.base.dtypes import STRING, Array, DType, Kind
 from onnxjit.cli import CommandError, scalars
 from onnxjit.cli.tables.records import Record, Records
-from onnxjit.runtime.dtypes import STRING, Array, DType, Kind
+from onnxjit.tools.scoring import MISSING, narrowed
 
 _PLAIN_CHARACTERS = {mark: re.compile(f"[-+0-9eE{mark}\n]*") for mark in ("", ".", ",")}
 # The mark in such a number may as well separate thousands.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from onnxjit.api.arrow_rows import ArrowRows, import_arrow
 from onnxjit.cli import CommandError
+from onnxjit.tools.arrow_rows import ArrowRows, import_arrow
 
 _READ_BYTES = 1 << 20
 

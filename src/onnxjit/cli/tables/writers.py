@@ -12,10 +12,10 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from onnxjit.api.arrow_rows import import_arrow, to_record_batch
-from onnxjit.api.scoring import Columns
 from onnxjit.cli import CommandError, files
 from onnxjit.cli.scalars import NUMBER
+from onnxjit.tools.arrow_rows import import_arrow, to_record_batch
+from onnxjit.tools.scoring import Columns
 
 SUFFIXES = (".csv", ".parquet", ".jsonl")
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxjit import ir
-from onnxjit.frontend.ops.attention import Attended, attend, band, merge_heads, split_heads
+from onnxjit.base.dtypes import INT64
+from onnxjit.base.errors import Fail, InvalidGraph, Unsupported
 from onnxjit.frontend.ops.contrib.common import contrib, floating, plus, refuse, shaped, split
 from onnxjit.frontend.ops.contrib.dynamic import matmul_integer_to_float
+from onnxjit.frontend.ops.nn.attention import Attended, attend, band, merge_heads, split_heads
 from onnxjit.ir import Dim, Tensor, dims
-from onnxjit.runtime.dtypes import INT64
-from onnxjit.runtime.errors import Fail, InvalidGraph, Unsupported
 
 _MASKED = -10000.0
 

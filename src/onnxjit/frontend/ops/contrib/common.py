@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+from onnxjit.base.errors import Fail, InvalidGraph, Unsupported
 from onnxjit.frontend.registry import op
 from onnxjit.ir import Dim, Tensor, dims
-from onnxjit.runtime.errors import Fail, InvalidGraph, Unsupported
 
 DOMAIN = "com.microsoft"
 contrib = partial(op, domain=DOMAIN)

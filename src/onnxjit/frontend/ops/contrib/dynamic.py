@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from onnxjit.frontend.ops import quantization
+from onnxjit.base.dtypes import FLOAT32
+from onnxjit.base.errors import InvalidGraph
 from onnxjit.frontend.ops.contrib.common import contrib, floating, plus, shaped
-from onnxjit.frontend.ops.recurrent import LSTM, Projection
+from onnxjit.frontend.ops.nn.recurrent import LSTM, Projection
+from onnxjit.frontend.ops.quantization import linear
 from onnxjit.ir import Tensor
-from onnxjit.runtime.dtypes import FLOAT32
-from onnxjit.runtime.errors import InvalidGraph
 
 
 @contrib("MatMulIntegerToFloat")
@@ -20,15 +20,15 @@ def matmul_integer_to_float(
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    total = quantization.matmul_integer(a, b, a_zero, b_zero).cast(FLOAT32)
-    return plus(total * quantization.product_scale(a, a_scale, b, b_scale), bias)
+    total = linear.matmul_integer(a, b, a_zero, b_zero).cast(FLOAT32)
+    return plus(total * linear.product_scale(a, a_scale, b, b_scale), bias)
 
 
 @contrib("DynamicQuantizeMatMul")
 def dynamic_quantize_matmul(
     a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
-    codes, a_scale, a_zero = quantization.dynamic_quantize_linear(floating(a))
+    codes, a_scale, a_zero = linear.dynamic_quantize_linear(floating(a))
     return matmul_integer_to_float(codes, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 

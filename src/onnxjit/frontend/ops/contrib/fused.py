@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Unpack
 
 from onnxjit import ir
-from onnxjit.frontend.ops import activations, convolution, products
+from onnxjit.base.errors import Fail, InvalidGraph, Unsupported
 from onnxjit.frontend.ops.contrib.common import contrib, floating, plus, shaped
-from onnxjit.frontend.ops.sliding import Placing
+from onnxjit.frontend.ops.math import matmul
+from onnxjit.frontend.ops.nn import activations, convolution
+from onnxjit.frontend.ops.nn.window_geometry import Placing
 from onnxjit.ir import Tensor
-from onnxjit.runtime.errors import Fail, InvalidGraph, Unsupported
 
 # Each function, and the keywords that take the parameters in order.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
@@ -73,7 +74,7 @@ def fused_matmul(
     transBatchB: int = 0,
 ) -> Tensor:
     product = _oriented(floating(a), transA, transBatchA) @ _oriented(b, transB, transBatchB)
-    return products.scaled(product, alpha)
+    return matmul.scaled(product, alpha)
 
 
 @contrib("FusedGemm")
@@ -95,7 +96,7 @@ def fused_gemm(
     given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
     if not given.keys() >= set(keywords):
         raise Unsupported(f'the activation "{activation}" is not implemented')
-    y = products.gemm(floating(a), b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    y = matmul.gemm(floating(a), b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
     return function(y, **{name: given[name] for name in keywords if given[name] is not None})
 
 

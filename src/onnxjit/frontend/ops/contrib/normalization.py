@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from onnxjit import ir
-from onnxjit.frontend.ops import normalization
+from onnxjit.base.dtypes import FLOAT32, INT32, INT64
+from onnxjit.base.errors import InvalidArgument, InvalidGraph
 from onnxjit.frontend.ops.contrib.common import contrib, floating, plus, shaped
-from onnxjit.frontend.ops.quantization import per_tensor
-from onnxjit.frontend.ops.softmax import axes_from
+from onnxjit.frontend.ops.nn import normalization
+from onnxjit.frontend.ops.nn.softmax import axes_from
+from onnxjit.frontend.ops.quantization.linear import per_tensor
 from onnxjit.frontend.registry import op
-from onnxjit.ir import Tensor, quantized
-from onnxjit.runtime.dtypes import FLOAT32, INT32, INT64
-from onnxjit.runtime.errors import InvalidArgument, InvalidGraph
+from onnxjit.ir import Tensor
+from onnxjit.ir.primitives import quantized
 
 _EPSILON = 1e-12
 _ID_IN_RANGE = ir.Check(InvalidArgument, "the id {value} is outside a table of {limit} rows")

@@ -6,27 +6,30 @@ import operator
 from collections.abc import Callable, Sequence
 
 from onnxjit import ir
-from onnxjit.frontend.ops import activations, pooling, products, quantization
+from onnxjit.base.dtypes import FLOAT32
+from onnxjit.base.errors import InvalidGraph
 from onnxjit.frontend.ops.contrib.common import contrib, shaped
-from onnxjit.frontend.ops.quantization import per_tensor
-from onnxjit.frontend.ops.softmax import axes_from
-from onnxjit.ir import Tensor, quantized
-from onnxjit.runtime.dtypes import FLOAT32
-from onnxjit.runtime.errors import InvalidGraph
+from onnxjit.frontend.ops.math import matmul
+from onnxjit.frontend.ops.nn import activations, pooling
+from onnxjit.frontend.ops.nn.softmax import axes_from
+from onnxjit.frontend.ops.quantization import linear
+from onnxjit.frontend.ops.quantization.linear import per_tensor
+from onnxjit.ir import Tensor
+from onnxjit.ir.primitives import quantized
 
 
 @contrib("QuantizeLinear", widen=False)
 def quantize_linear(
     x: Tensor, scale: Tensor, zero_point: Tensor | None = None, *, axis: int = 1
 ) -> Tensor:
-    return quantization.quantize_linear(x, scale, zero_point, axis=axis, precision=FLOAT32.number)
+    return linear.quantize_linear(x, scale, zero_point, axis=axis, precision=FLOAT32.number)
 
 
 @contrib("DequantizeLinear", widen=False)
 def dequantize_linear(
     x: Tensor, scale: Tensor, zero_point: Tensor | None = None, *, axis: int = 1
 ) -> Tensor:
-    return quantization.dequantize_linear(x, scale, zero_point, axis=axis)
+    return linear.dequantize_linear(x, scale, zero_point, axis=axis)
 
 
 def _real(x: Tensor | None, scale: Tensor | None, zero: Tensor | None) -> Tensor:
@@ -169,10 +172,10 @@ def gemm(
 ) -> Tensor:
     a, b = shaped("A", a, None, None), shaped("B", b, None, None)
     a, b = a.transposed if transA else a, b.transposed if transB else b
-    total = quantization.matmul_integer(a, b, a_zero, b_zero)
+    total = linear.matmul_integer(a, b, a_zero, b_zero)
     if c is not None:
         total += c.broadcast(total.shape)
-    factor = products.scaled(quantization.product_scale(a, a_scale, b, b_scale), alpha)
+    factor = matmul.scaled(linear.product_scale(a, a_scale, b, b_scale), alpha)
     if y_scale is None:
         return total.cast(FLOAT32) * factor
     y_zero = ir.constant(0, a.dtype) if y_zero is None else per_tensor(y_zero)

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from onnxjit import ir
+from onnxjit.base.dtypes import FLOAT32, FLOAT64, Array, DType
+from onnxjit.base.errors import InvalidArgument, InvalidGraph
 from onnxjit.ir import Tensor, dims
-from onnxjit.runtime.dtypes import FLOAT32, FLOAT64, Array, DType
-from onnxjit.runtime.errors import InvalidArgument, InvalidGraph
 
 T = TypeVar("T")
 Transform = Callable[[Tensor], Tensor]

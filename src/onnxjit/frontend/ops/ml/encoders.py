@@ -11,13 +11,13 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from onnxjit import ir
+from onnxjit.base import dtypes
+from onnxjit.base.dtypes import FLOAT32, INT32, INT64, STRING, UINT64, Array, DType
+from onnxjit.base.errors import Fail, InvalidGraph
 from onnxjit.frontend.ops.ml.common import ML, check_count, one_of
 from onnxjit.frontend.registry import UseHost, host_op, op
 from onnxjit.ir import Tensor
 from onnxjit.ir.evaluator import evaluate
-from onnxjit.runtime import dtypes
-from onnxjit.runtime.dtypes import FLOAT32, INT32, INT64, STRING, UINT64, Array, DType
-from onnxjit.runtime.errors import Fail, InvalidGraph
 
 _LONGEST_SPARSE_TABLE = 4096
 _KNOWN_CATEGORY = ir.Check(Fail, "the category {value} is unknown, and zeros is 0")

@@ -1,4 +1,4 @@
-"""Turns trees with ONNX's kinds of split into an `ir.forests.Forest`."""
+"""Turns trees with ONNX's kinds of split into an `ir.primitives.trees.Forest`."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxjit import ir
+from onnxjit.base import dtypes
+from onnxjit.base.dtypes import FLOAT32, FLOAT64, Array, DType
+from onnxjit.base.errors import InvalidArgument, InvalidGraph, Unsupported
 from onnxjit.frontend.ops.ml.common import as_rows
-from onnxjit.ir import Tensor, forests
+from onnxjit.ir import Tensor
 from onnxjit.ir.evaluator import evaluate
-from onnxjit.runtime import dtypes
-from onnxjit.runtime.dtypes import FLOAT32, FLOAT64, Array, DType
-from onnxjit.runtime.errors import InvalidArgument, InvalidGraph, Unsupported
+from onnxjit.ir.primitives import trees
 
 _MOST_WEIGHTS = 1 << 30
 
@@ -64,11 +65,11 @@ class Ensemble:
         if not 0 < targets < 1 << 31:
             raise InvalidGraph(f"the model has {targets} targets")
         check_range("nodes_featureids", splits.features, 1 << 31)
-        forests.depths(splits.roots, splits.children)
+        trees.depths(splits.roots, splits.children)
         self._splits, self._leaves = splits, leaves
         self._targets, self._aggregate = targets, aggregate
         self._columns = _Columns(splits)
-        self._forests: dict[tuple[DType, DType], forests.Forest] = {}
+        self._forests: dict[tuple[DType, DType], trees.Forest] = {}
 
     def __call__(self, x: Tensor, result: DType) -> Tensor:
         x = as_rows(x)
@@ -88,7 +89,7 @@ class Ensemble:
         """A minimum is the negated maximum of the negated weights."""
         return -1 if self._aggregate == "MIN" else 1
 
-    def _build(self, compared: DType, result: DType) -> forests.Forest:
+    def _build(self, compared: DType, result: DType) -> trees.Forest:
         votes, vote_of_leaf = self._votes(result)
         splits = self._splits
 
@@ -96,9 +97,9 @@ class Ensemble:
             return np.where(nodes < 0, ~vote_of_leaf[np.maximum(~nodes, 0)], nodes)
 
         tests = _Tests(splits, compared, self._columns.of_split, renumber(splits.children))
-        return forests.Forest(tests.finish(renumber(splits.roots)), votes)
+        return trees.Forest(tests.finish(renumber(splits.roots)), votes)
 
-    def _votes(self, dtype: DType) -> tuple[forests.Votes, Array]:
+    def _votes(self, dtype: DType) -> tuple[trees.Votes, Array]:
         """Return the distinct votes, and the one of each leaf."""
         leaves, adds = self._leaves, self._aggregate in ("SUM", "AVERAGE")
         kept = leaves.weights != 0 if adds else slice(None)
@@ -119,9 +120,7 @@ class Ensemble:
         _, first, numbers = np.unique(
             rows.view(f"V{rows[0].nbytes}").ravel(), return_index=True, return_inverse=True
         )
-        return forests.Votes(
-            starts[first], weights[first], self._targets, combine.__name__
-        ), numbers
+        return trees.Votes(starts[first], weights[first], self._targets, combine.__name__), numbers
 
 
 def _ordering(splits: Splits) -> Array:
@@ -218,7 +217,7 @@ class _Tests:
         self._added.append(self._search(column, bounds, sides))
         return len(self._first[0]) + len(self._added) - 1
 
-    def finish(self, roots: Array) -> forests.Tests:
+    def finish(self, roots: Array) -> trees.Tests:
         added = np.array(self._added, object).reshape(-1, 4)
         parts = zip(self._first, (added[:, 0], added[:, 1], added[:, 2:]), strict=True)
-        return forests.Tests(roots, *(np.concatenate([a, b.astype(a.dtype)]) for a, b in parts))
+        return trees.Tests(roots, *(np.concatenate([a, b.astype(a.dtype)]) for a, b in parts))

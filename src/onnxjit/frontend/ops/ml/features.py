@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from onnxjit import ir
+from onnxjit.base.dtypes import FLOAT32, FLOAT64, INT64, Array
+from onnxjit.base.errors import InvalidArgument, InvalidGraph
 from onnxjit.frontend.ops.ml import common
 from onnxjit.frontend.ops.ml.common import ML, as_rows, check_count
 from onnxjit.frontend.registry import host_op, op
 from onnxjit.ir import Tensor, dims
-from onnxjit.runtime.dtypes import FLOAT32, FLOAT64, INT64, Array
-from onnxjit.runtime.errors import InvalidArgument, InvalidGraph
 
 
 def _per_feature(name: str, values: Sequence[float], x: Tensor) -> Tensor:

@@ -8,13 +8,13 @@ from itertools import accumulate
 import numpy as np
 
 from onnxjit import ir
-from onnxjit.frontend.ops.distances import squared_distances
+from onnxjit.base.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Array
+from onnxjit.base.errors import InvalidGraph
+from onnxjit.frontend.ops.math.distances import squared_distances
 from onnxjit.frontend.ops.ml import common
 from onnxjit.frontend.ops.ml.common import ML, as_matrix, as_rows, check_count
 from onnxjit.frontend.registry import op
 from onnxjit.ir import Tensor, dims
-from onnxjit.runtime.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Array
-from onnxjit.runtime.errors import InvalidGraph
 
 Floats = Sequence[float]
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.frontend.ops.casts import cast_text
+from onnxjit.base.dtypes import FLOAT32, INT64, STRING, Array, DType
+from onnxjit.base.errors import InvalidArgument, InvalidGraph
 from onnxjit.frontend.ops.ml.common import ML, choose, one_of
+from onnxjit.frontend.ops.tensor.casts import cast_text
 from onnxjit.frontend.registry import host_op
-from onnxjit.runtime.dtypes import FLOAT32, INT64, STRING, Array, DType
-from onnxjit.runtime.errors import InvalidArgument, InvalidGraph
 from onnxjit.runtime.values import Map
 
 # Looking up this many words of a vocabulary costs as much as placing one entry of a map.

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from onnxjit import ir
+from onnxjit.base.dtypes import Array
+from onnxjit.base.errors import InvalidGraph
 from onnxjit.frontend.ops.ml import common
 from onnxjit.frontend.ops.ml.common import ML, check_count, choose
 from onnxjit.frontend.ops.ml.ensemble import Ensemble, Leaves, Mode, Splits, check_range
 from onnxjit.frontend.registry import op
 from onnxjit.ir import Tensor
-from onnxjit.runtime.dtypes import Array
-from onnxjit.runtime.errors import InvalidGraph
 
 Ints = Sequence[int]
 Floats = Sequence[float]

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.runtime.dtypes import Array
-from onnxjit.runtime.errors import InvalidGraph
+from onnxjit.base.dtypes import Array
+from onnxjit.base.errors import InvalidGraph
 
 # One character of a set, in the syntax that means the same to RE2 and to `re` with its ASCII flag.
 # `re` is several times quicker to call, and safe where a pattern gives it little to backtrack over.

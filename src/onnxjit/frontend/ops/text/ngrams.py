@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from onnxjit.base.dtypes import Array
+from onnxjit.base.errors import InvalidArgument, InvalidGraph
 from onnxjit.frontend.ops.ml.common import check_count, choose, one_of
 from onnxjit.frontend.registry import host_op
-from onnxjit.runtime.dtypes import Array
-from onnxjit.runtime.errors import InvalidArgument, InvalidGraph
 
 _NONE = -1
 

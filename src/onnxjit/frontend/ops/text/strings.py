@@ -8,11 +8,11 @@ from operator import truth
 
 import numpy as np
 
+from onnxjit.base.dtypes import Array
+from onnxjit.base.errors import InvalidArgument, InvalidGraph, Unsupported
 from onnxjit.frontend.ops.text.common import CHARACTER, compile_pattern, padded, strings
 from onnxjit.frontend.registry import host_op
-from onnxjit.ir.views import broadcast_shapes, hints
-from onnxjit.runtime.dtypes import Array
-from onnxjit.runtime.errors import InvalidArgument, InvalidGraph, Unsupported
+from onnxjit.ir.primitives.views import broadcast_shapes, hints
 
 _ONE_REPEAT = re.compile(rf"{CHARACTER}*({CHARACTER}[*+?]{CHARACTER}{{0,16}})?", re.ASCII)
 

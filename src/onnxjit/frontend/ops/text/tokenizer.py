@@ -9,13 +9,13 @@ from itertools import repeat
 import numpy as np
 
 from onnxjit import ir
+from onnxjit.base.dtypes import INT32, UINT32, UINT64, Array
+from onnxjit.base.errors import InvalidArgument, InvalidGraph
 from onnxjit.frontend.ops.contrib.common import DOMAIN, contrib
 from onnxjit.frontend.ops.text.common import CHARACTER, compile_pattern, padded, strings
 from onnxjit.frontend.registry import host_op
 from onnxjit.ir import Tensor
 from onnxjit.ir.evaluator import evaluate
-from onnxjit.runtime.dtypes import INT32, UINT32, UINT64, Array
-from onnxjit.runtime.errors import InvalidArgument, InvalidGraph
 
 Cutter = Callable[[str], list[str]]
 

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from onnxjit.runtime import dtypes
+from onnxjit.base import dtypes
 
 _BY_NAME = {dtype.tensor_type: dtype for dtype in dtypes.ALL}
 

@@ -1,0 +1,48 @@
+"""The stages from a traced region to a plan."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Sequence
+
+from onnxjit.backends import cpu
+from onnxjit.backends.cpu.constants import Constants
+from onnxjit.backends.cpu.lowering import CPU_RULES
+from onnxjit.backends.cpu.plan_builder import Planner
+from onnxjit.backends.cpu.template import Machine
+from onnxjit.base.settings import Settings
+from onnxjit.codegen.isa import target as targets
+from onnxjit.codegen.isa.target import Target
+from onnxjit.ir import Tensor
+from onnxjit.ir.origins import Origins
+from onnxjit.ir.region import Region
+from onnxjit.passes.dump import Dump
+from onnxjit.passes.pipeline import schedule_region
+from onnxjit.passes.schedule.layout import Layouts
+from onnxjit.passes.schedule.tiling import run_image_by_image
+from onnxjit.runtime.plan import Plan
+
+# Each module registers its own templates.
+for _module in pkgutil.walk_packages(cpu.__path__, f"{cpu.__name__}."):
+    importlib.import_module(_module.name)
+
+
+class Compiler:
+    """One for each session, whose plans share their packed weights."""
+
+    def __init__(self, settings: Settings, target: Target | None = None) -> None:
+        self.settings, self.target = settings, target or targets.current()
+        self._constants = Constants()
+
+    def compile(self, region: Region) -> Plan:
+        dump = Dump(Origins(region.nodes))
+
+        def lower(outputs: Sequence[Tensor], layouts: Layouts) -> list[Tensor]:
+            if self.settings.optimize:
+                outputs = run_image_by_image(outputs, layouts, dump)
+            return CPU_RULES.apply(outputs, dump, Machine(self.target, self.settings, layouts))
+
+        with dump.origins.naming_failed_checks():
+            schedule = schedule_region(region, lower, dump, optimize=self.settings.optimize)
+            return Planner(self.target, dump).build(region, schedule, self._constants)

@@ -1,0 +1,146 @@
+"""The schedule of kernels without an anchor: plain loops, or tiles where a read is transposed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxjit.backends.cpu.elementwise.transposition import Transposition
+from onnxjit.backends.cpu.loops import Loops
+from onnxjit.backends.cpu.template import KernelWriter, Machine, template
+from onnxjit.codegen.llvm.values import Pointer
+from onnxjit.codegen.loops.emitter import Position, steps
+from onnxjit.codegen.loops.expressions import Access, Lookup, Result
+from onnxjit.codegen.loops.loop_nest import Nest, extent
+from onnxjit.codegen.loops.strided import SHORT_STRIDES
+from onnxjit.ir import dims
+from onnxjit.ir.dims import Dim, Symbol
+from onnxjit.ir.primitives import views
+from onnxjit.ir.tensor import Tensor, node
+from onnxjit.passes.rewrite.engine import Outcome, rule
+from onnxjit.passes.schedule.layout import fresh_index, symbols_of, typical
+
+# A tile's rows, and the elements in each. The last tile along an axis also takes the remainder.
+_TILE_ROWS, _TILE_COLUMNS = 32, 128
+_SMALLEST_SQUARE, _LARGEST_SQUARE = 8, 16
+
+
+@rule(views.PAD)
+def pad_short_runs_together(tensor: Tensor, machine: Machine) -> Outcome:
+    """Join short axes, such as colours, to the padded one before them, to fill the vectors."""
+    x, filler = tensor.inputs
+    axis = max(a for a in range(x.rank) if x.shape[a] != tensor.shape[a])
+    run = dims.product(x.shape[axis + 1 :])
+    is_row_major = machine.layouts.order(x) == tuple(range(x.rank))
+    if not (isinstance(run, int) and 1 < run < _SMALLEST_SQUARE and is_row_major):
+        return None
+    before = (*tensor.attrs["before"][:axis], tensor.attrs["before"][axis] * run)
+    shape = (*tensor.shape[:axis], tensor.shape[axis] * run)
+    inputs = [x.reshape((*x.shape[:axis], x.shape[axis] * run)), filler.reshape(shape)]
+    return node(views.PAD, inputs, x.dtype, shape, before=before).reshape(tensor.shape)
+
+
+@template(None)
+def write_loops(writer: KernelWriter) -> None:
+    index = fresh_index(writer.kernel.value.shape)
+    write_elements(writer, index, writer.result(index))
+
+
+def write_elements(writer: KernelWriter, index: Sequence[Dim], result: Result) -> None:
+    """Add a phase that writes `result` at every value of a `fresh_index`."""
+    nest = Nest([result.value, result.place], [(symbols_of(index), result.place.offset)])
+    [axes] = nest.groups
+    for axis in axes[:-1]:
+        if reads := _transposed_reads(nest, result.place, axis, axes[-1]):
+            _Tiles(writer, nest, axis, reads).write(result)
+            return
+    loops = Loops(nest, writer.target.vector_bytes)
+    with writer.phase() as phase:
+        for position in loops.in_parallel(phase, axes):
+            loops.locate(position).write(result)
+
+
+def _transposed_reads(nest: Nest, place: Access, rows: Symbol, columns: Symbol) -> list[Access]:
+    """The reads whose neighbours lie along `rows`, while those of `place` lie along `columns`."""
+    if nest.stride(place, columns) != 1 or not _is_fixed(nest.stride(place, rows)):
+        return []
+    if min(typical(extent(rows)), typical(extent(columns))) < _SMALLEST_SQUARE:
+        return []
+    return [
+        term
+        for term in nest.terms
+        if isinstance(term, Access)
+        and not term.conditions
+        and term.dtype.itemsize <= 8
+        and not any(isinstance(symbol, Lookup) for symbol in dims.symbols(term.offset))
+        and nest.stride(term, rows) == 1
+        and _is_fixed(stride := nest.stride(term, columns))
+        and stride not in (0, 1, *SHORT_STRIDES)
+    ]
+
+
+def _is_fixed(stride: Dim | None) -> bool:
+    return stride is not None and all(symbol.extent is None for symbol in dims.symbols(stride))
+
+
+class _Tiles:
+    """Each task transposes a tile of some reads into its own memory, and loops over that."""
+
+    def __init__(self, writer: KernelWriter, nest: Nest, rows: Symbol, reads: list[Access]) -> None:
+        self.writer, self.nest, self.reads, self.phase = writer, nest, reads, writer.phase()
+        [self.axes] = nest.groups
+        self.rows, self.columns = rows, self.axes[-1]
+        self.loops = Loops(nest, writer.target.vector_bytes, [self.columns])
+        self.blocks = dict.fromkeys(self.axes, 1) | {rows: _TILE_ROWS, self.columns: _TILE_COLUMNS}
+
+    def write(self, result: Result) -> None:
+        counts = [_count_blocks(extent(axis), block) for axis, block in self.blocks.items()]
+        work = dims.product(map(extent, self.axes)) * (4 + self.nest.operations) // 16
+        with self.phase as phase, phase.tasks(dims.product(counts), work) as task:
+            numbers = dict(zip(self.axes, phase.split(task, counts), strict=True))
+            corner = Position(phase, {a: numbers[a] * block for a, block in self.blocks.items()})
+            height, width = (self._length(corner, axis) for axis in (self.rows, self.columns))
+            if [result.value] == self.reads:
+                target = self.loops.locate(corner).pointer(result.place)
+                pitch = self._stride(result.place, self.rows)
+                self._transpose(self.reads[0], corner, target, pitch, height, width)
+            else:
+                self._compute(result, corner, height, width)
+
+    def _length(self, corner: Position, axis: Symbol) -> Dim:
+        size, block = extent(axis), self.blocks[axis]
+        if size % block == 0 or _count_blocks(size, block) == 1:
+            return block if size % block == 0 else size
+        left = self.phase.index(size - corner.index[axis])
+        return self.phase.name((left < 2 * block).select(left, block), 2 * block)
+
+    def _stride(self, access: Access, axis: Symbol) -> Dim:
+        stride = self.nest.stride(access, axis)
+        assert stride is not None
+        return stride
+
+    def _transpose(
+        self, read: Access, corner: Position, target: Pointer, pitch: Dim, height: Dim, width: Dim
+    ) -> None:
+        sides = [size for size in (height, width) if isinstance(size, int)]
+        side = min(_LARGEST_SQUARE, self.writer.target.lanes(read.dtype), *sides)
+        routine = self.writer.use(Transposition(read.dtype.itemsize, 1 << side.bit_length() - 1))
+        source, stride = self.loops.locate(corner).pointer(read), self._stride(read, self.columns)
+        self.phase.call(routine, None, source, stride, target, pitch, width, height)
+
+    def _compute(self, result: Result, corner: Position, height: Dim, width: Dim) -> None:
+        # A pitch that is no power of two spreads the rows over the sets of the cache.
+        phase, pitch = self.phase, 2 * _TILE_COLUMNS + _LARGEST_SQUARE
+        tiles = {read: phase.memory(read.dtype, 2 * _TILE_ROWS * pitch) for read in self.reads}
+        for read, tile in tiles.items():
+            self._transpose(read, corner, tile, pitch, height, width)
+        with phase.repeat(height) as row:
+            start = corner.at({self.rows: corner.index[self.rows] + row})
+            for step in steps(phase, width, self.loops.lanes):
+                at = self.loops.locate(start.along(self.columns, step, start.index[self.columns]))
+                for read, tile in tiles.items():
+                    at.supply(read, (tile + (row * pitch + step.start)).load(step.lanes, step.mask))
+                at.write(result)
+
+
+def _count_blocks(size: Dim, block: int) -> Dim:
+    return dims.maximum(size // block, dims.minimum(size, 1))

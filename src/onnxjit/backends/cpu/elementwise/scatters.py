@@ -1,0 +1,47 @@
+"""The template for scatters: copy the data, then apply the updates in order."""
+
+from __future__ import annotations
+
+from itertools import takewhile
+
+from onnxjit.backends.cpu.elementwise.kernel import write_elements
+from onnxjit.backends.cpu.loops import Loops
+from onnxjit.backends.cpu.template import KernelWriter, template
+from onnxjit.codegen.loops.expressions import Result
+from onnxjit.codegen.loops.loop_nest import Nest, extent
+from onnxjit.codegen.math import elementwise
+from onnxjit.ir import dims
+from onnxjit.ir.primitives import views
+from onnxjit.ir.primitives.scatters import SCATTER
+from onnxjit.passes.schedule.layout import fresh_index, symbols_of
+
+
+@template(SCATTER)
+def write_scatter(writer: KernelWriter) -> None:
+    x = writer.anchor.inputs[0]
+    index = fresh_index(x.shape)
+    write_elements(writer, index, Result(writer.read(x, index), writer.result(index).place))
+    _apply_updates(writer)
+
+
+def _apply_updates(writer: KernelWriter) -> None:
+    anchor = writer.anchor
+    updates = anchor.inputs[1]
+    index = fresh_index(updates.shape)
+    update, target, place = writer.scattered(anchor, index)
+
+    # Updates that differ on an axis which the target repeats never meet, so threads can share it.
+    axes, row_major = symbols_of(index), views.flatten_index(index, updates.shape)
+    apart = list(takewhile(lambda axis: axis.dim in target, axes))
+    nest = Nest([update, place], [(apart, row_major), (axes[len(apart) :], row_major)])
+    shared, ordered = nest.groups
+    # Lanes must not meet either.
+    neighbours = [axis for axis in (shared + ordered)[-1:] if nest.stride(place, axis) == 1]
+    loops = Loops(nest, writer.target.vector_bytes, neighbours)
+    with writer.phase() as phase:
+        for part in loops.in_parallel(phase, shared, dims.product(map(extent, ordered))):
+            for position in map(loops.locate, loops.in_order(part, ordered)):
+                value = position.value(update)
+                if combine := anchor.attrs["combine"]:
+                    value = elementwise.OPERATIONS[combine](position.value(place), value)
+                position.store(place, value)

@@ -1,0 +1,106 @@
+"""The loops that templates share: over tasks, over axes and over vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from onnxjit.backends.cpu.template import Phase
+from onnxjit.codegen.loops.emitter import Position, steps
+from onnxjit.codegen.loops.expressions import Access
+from onnxjit.codegen.loops.loop_nest import Nest, extent
+from onnxjit.ir import dims
+from onnxjit.ir.dims import Dim, Symbol
+from onnxjit.passes.schedule.layout import typical
+
+# Elements in a task: enough to hide its index arithmetic.
+_GRAIN = 2048
+_LEAST_SPARE_ROOM = 32
+# A loop of so few terms is cheap to compile twice: for whole vectors, and for the rest.
+_MOST_PEELED_TERMS = 8
+
+
+class Loops:
+    """Chooses the axis of a nest that vectors run along, and emits loops over its axes."""
+
+    def __init__(
+        self, nest: Nest, vector_bytes: int, allowed: Sequence[Symbol] | None = None
+    ) -> None:
+        """Vectors run along one of the `allowed` axes, if those are given, or along none."""
+        self.nest = nest
+        axes = [a for group in nest.groups for a in group if allowed is None or a in allowed][::-1]
+        self.vector_axis = min([*axes, None], key=lambda axis: nest.cost(axis, vector_bytes))
+        self.lanes = nest.lanes(self.vector_axis, vector_bytes) if self.vector_axis else 1
+        self.cost = nest.cost(self.vector_axis, vector_bytes)
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether every access takes neighbours for its lanes, or one element for all."""
+        accesses = (term for term in self.nest.terms if isinstance(term, Access))
+        axis = self.vector_axis
+        return axis is not None and all(self.nest.stride(a, axis) in (0, 1) for a in accesses)
+
+    def lanes_along(self, axis: Symbol) -> int:
+        return self.lanes if axis is self.vector_axis else 1
+
+    def locate(self, position: Position) -> Position:
+        """Turn a position in the nest's axes into one in the symbols of its terms."""
+        return Position(
+            position.builder, position.index, position.lanes, position.mask, self.nest.index
+        )
+
+    def in_parallel(
+        self, phase: Phase, axes: Sequence[Symbol], inner: Dim = 1
+    ) -> Iterator[Position]:
+        """Share `axes` out as tasks. Each position stands for `inner` elements of work."""
+        blocks = self._blocks(axes, inner)
+        counts = [dims.ceildiv(extent(axis), blocks[axis]) for axis in blocks]
+        elements = dims.product(map(extent, axes)) * dims.maximum(inner, 1)
+        whole = dims.product(extent(axis) for axis in axes if axis not in blocks)
+        tasks = dims.product(counts) * dims.minimum(whole, 1)
+        # Memory, and not instructions, bounds the simplest loops.
+        with phase.tasks(tasks, elements * int(max(self.cost, 0.25) * 16) // 16) as task:
+            spans: dict[Symbol, tuple[Dim, Dim]] = {}
+            for (axis, block), count, number in zip(
+                blocks.items(), counts, phase.split(task, counts), strict=True
+            ):
+                length = phase.settle(block)
+                start = number * length
+                if extent(axis) % block != 0:
+                    left = extent(axis) - start
+                    length = extent(axis) if count == 1 else dims.minimum(length, left)
+                spans[axis] = start, length
+            yield from self.in_order(Position(phase), axes, spans)
+
+    def _blocks(self, axes: Sequence[Symbol], inner: Dim) -> dict[Symbol, Dim]:
+        """The piece of each outer axis that one task takes. It takes the other axes whole."""
+        room = _GRAIN // dims.maximum(inner, 1)
+        blocks: dict[Symbol, Dim] = {}
+        for axis in reversed(axes):
+            size, unit = extent(axis), self.lanes_along(axis)
+            block = dims.maximum(room // unit, 1) * unit
+            if isinstance(size, int) and isinstance(room, int) and isinstance(block, int):
+                if not blocks and size <= room:
+                    room //= max(1, size)
+                    continue
+                # A block that divides the axis needs no mask.
+                block = next((b for b in range(block, block // 2, -unit) if size % b == 0), block)
+            blocks = {axis: block, **blocks}
+            # An axis that turns out short leaves room for more of the next one.
+            room = room // dims.maximum(size, 1) if typical(room) >= _LEAST_SPARE_ROOM else 0
+        return blocks
+
+    def in_order(
+        self,
+        position: Position,
+        axes: Sequence[Symbol],
+        spans: Mapping[Symbol, tuple[Dim, Dim]] | None = None,
+    ) -> Iterator[Position]:
+        """Loop over `axes` on one thread: whole, or over a (start, count) of `spans`."""
+        if not axes:
+            yield position
+            return
+        axis, *inner = axes
+        start, count = (spans or {}).get(axis, (0, extent(axis)))
+        peel = len(self.nest.terms) <= _MOST_PEELED_TERMS and not self.is_contiguous
+        for step in steps(position.builder, count, self.lanes_along(axis), peel=peel):
+            yield from self.in_order(position.along(axis, step, start), inner, spans)

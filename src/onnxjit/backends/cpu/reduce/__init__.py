@@ -1,0 +1,1 @@
+"""Reductions, softmax, normalisation and running totals."""

@@ -1,0 +1,81 @@
+"""Templates that find the positions of the largest or smallest elements."""
+
+from __future__ import annotations
+
+from onnxjit.backends.cpu.reduce.loops import Rows
+from onnxjit.backends.cpu.sort.running_top_k import Leaders, choose_leaders
+from onnxjit.backends.cpu.template import KernelWriter, template
+from onnxjit.base import dtypes
+from onnxjit.base.dtypes import BOOL, INT64
+from onnxjit.codegen.llvm.shuffles import mask_bits
+from onnxjit.codegen.llvm.values import Value
+from onnxjit.codegen.loops.emitter import Position, steps
+from onnxjit.codegen.loops.expressions import Index
+from onnxjit.codegen.loops.reductions import row_terms
+from onnxjit.codegen.math.sort_keys import find_extreme, position_type, sort_key
+from onnxjit.ir import dims
+from onnxjit.ir.dims import Dim
+from onnxjit.ir.primitives.sorting import ARG_REDUCE, TOP_K
+from onnxjit.passes.schedule.layout import fresh_index, symbols_of
+
+_CYCLES_PER_LEADER = 100
+
+
+@template(ARG_REDUCE)
+def write_arg_reduce(writer: KernelWriter) -> None:
+    axis = writer.anchor.attrs["axis"]
+    index, element, result = row_terms(writer, [axis])
+    place = Index(INT64, index[axis])
+    with writer.phase() as phase:
+        rows = Rows(phase, [element, place, result.value, result.place], index, [axis], light=True)
+        find_extreme(rows, writer.anchor, element, place, result)
+
+
+@template(TOP_K)
+def write_top_k(writer: KernelWriter) -> None:
+    """Pass over each row in vectors, and stop only for elements that beat the last leader."""
+    anchor = writer.anchor
+    [x], axis = anchor.inputs, anchor.attrs["axis"]
+    length, count = x.shape[axis], anchor.shape[axis]
+    index = fresh_index(x.shape)
+    others = symbols_of(index[:axis] + index[axis + 1 :])
+    [rank] = fresh_index([count], "rank")
+    element = writer.read(x, index)
+    result = writer.result((*index[:axis], rank, *index[axis + 1 :]))
+    key_type = dtypes.integer(max(32, x.dtype.bits), signed=True)
+    lanes = writer.target.lanes(key_type) if length != 1 else 1
+    counts = [size for other, size in enumerate(x.shape) if other != axis and size != 1]
+    rows = dims.product(counts)
+    with writer.phase() as phase:
+        leaders = choose_leaders(writer, phase, count, key_type, position_type(length))
+        tasks = rows * dims.minimum(count, 1)
+        with phase.tasks(tasks, rows * (length + count * _CYCLES_PER_LEADER)) as task:
+            row = Position(phase, dict(zip(others, phase.split(task, counts), strict=True)))
+            leaders.clear()
+            for step in steps(phase, length, lanes):
+                at = row.along(next(iter(dims.symbols(index[axis])), None), step)
+                keys = sort_key(at.value(element).splat(lanes), key_type)
+                keys = keys if anchor.attrs["largest"] else ~keys
+                _offer(leaders, keys, step.start, step.mask, count)
+            chosen = leaders.finish()
+            with phase.repeat(count) as number:
+                at = row.at(dict.fromkeys(dims.symbols(rank), number))
+                at.write(result, chosen[number].convert(INT64))
+
+
+def _offer(leaders: Leaders, keys: Value, start: Dim, mask: Value | None, count: Dim) -> None:
+    builder = keys.builder
+    # The first elements lead even if their key is the lowest there is.
+    first = builder.index(dims.minimum(dims.maximum(count - start, 0), keys.lanes))
+    bits = mask_bits(keys > leaders.threshold()) | (builder.constant(1) << first) - 1
+    if mask is not None:
+        bits &= mask_bits(mask)
+    with builder.when(bits.differs(0)):
+        spilled, left = builder.stack(keys.dtype, keys.lanes), builder.variable(bits)
+        spilled.store(keys)
+        with builder.forever() as stop_if:
+            bits = left.get()
+            lane = builder.compute("llvm.cttz.i64", INT64, 1, bits, builder.constant(0, BOOL))
+            leaders.add(spilled[lane], lane + start)
+            left.set(bits & (bits - 1))
+            stop_if(left.get().equals(0))

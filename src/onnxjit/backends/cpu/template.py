@@ -1,0 +1,152 @@
+"""What templates write kernels with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from onnxjit.base.dtypes import INT64, UINT8, DType
+from onnxjit.base.settings import Settings
+from onnxjit.codegen.isa.target import Target
+from onnxjit.codegen.llvm import atomics
+from onnxjit.codegen.llvm.builder import Address, Module
+from onnxjit.codegen.llvm.values import Pointer, Value
+from onnxjit.codegen.loops.emitter import KernelBuilder
+from onnxjit.codegen.loops.expressions import TARGET, Lowering
+from onnxjit.ir import dims
+from onnxjit.ir.dims import Dim, Symbol
+from onnxjit.ir.tensor import Primitive, Tensor
+from onnxjit.passes.schedule.layout import Layouts
+from onnxjit.passes.schedule.schedule import Kernel
+from onnxjit.runtime.abi import ALIGNMENT, Context, Status
+
+F = TypeVar("F", bound=Callable[..., object])
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What the rules of `CPU_RULES` receive after the node."""
+
+    target: Target
+    settings: Settings
+    layouts: Layouts
+
+    @property
+    def uses_bfloat16(self) -> bool:
+        """Without the instruction, float32 is both faster and more exact."""
+        return self.settings.precision == "bfloat16" and "avx512bf16" in self.target.features
+
+
+TEMPLATES: dict[Primitive | None, Callable[[KernelWriter], object]] = {}
+
+
+def template(anchor: Primitive | None) -> Callable[[F], F]:
+    """Register the function that writes kernels around this anchor."""
+
+    def register(function: F) -> F:
+        TEMPLATES[anchor] = function
+        return function
+
+    return register
+
+
+class Routine(Protocol):
+    """A function that kernels share. It is compiled once for each target."""
+
+    @property
+    def name(self) -> str: ...
+
+    def emit(self, module: Module) -> None: ...
+
+    def __hash__(self) -> int: ...
+
+
+class KernelWriter(Lowering):
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        super().__init__(kernel)
+        self.target = target
+        self.module = Module(target)
+        self.phases: list[Phase] = []
+        self.routines: dict[Routine, None] = {}
+
+    @property
+    def anchor(self) -> Tensor:
+        assert self.kernel.anchor is not None
+        return self.kernel.anchor
+
+    def phase(self) -> Phase:
+        """Start a function. All tasks of one phase end before the next phase begins."""
+        self.phases.append(Phase(self))
+        return self.phases[-1]
+
+    def use(self, routine: Routine) -> str:
+        self.routines[routine] = None
+        return routine.name
+
+
+class Phase(KernelBuilder):
+    """A function that runs a range of tasks.
+
+    Its operands are cell numbers: the first element to write, each buffer, then each symbol.
+    """
+
+    def __init__(self, writer: KernelWriter) -> None:
+        parameters = (Address(INT64), Address(INT64, constant=True), INT64, INT64, Address(UINT8))
+        super().__init__(writer.module, f"phase{len(writer.phases)}", parameters)
+        self._context, self._operands, self._begin, self._end, self._memory = self.arguments
+        self._frame = self._context[Context.FRAME].as_pointer(INT64, constant=True)
+        self.sizes: dict[Symbol, Value] = {}
+        self.task_count: Dim = 0
+        self.work: Dim = 0
+        self.operations: Dim = 0  # Multiplications and additions of products, for profiles.
+        self.thread_bytes: Dim = 0
+        kernel = writer.kernel
+        self._buffers = [
+            self._operand(number).as_pointer(buffer.dtype, constant=number > 1)
+            for number, buffer in enumerate([kernel.target, *kernel.buffers.values()], 1)
+        ]
+        self._buffers[TARGET] += self._operand(0)
+
+    def _operand(self, number: int) -> Value:
+        return self._frame[self._operands[number]]
+
+    def buffer(self, number: int) -> Pointer:
+        return self._buffers[number]
+
+    def symbol_value(self, symbol: Symbol) -> Value:
+        if symbol in self._symbols:
+            return self._symbols[symbol]
+        if symbol not in self.sizes:
+            assert symbol.extent is None, f"the index {symbol} has no value here"
+            number = 1 + len(self._buffers) + len(self.sizes)
+            self.sizes[symbol] = self.in_prologue(lambda: self._operand(number))
+        return self.sizes[symbol]
+
+    @contextmanager
+    def tasks(self, count: Dim, work: Dim) -> Iterator[Dim]:
+        """Loop over this call's share of `count` tasks, which take `work` cycles in all.
+
+        Neighbouring tasks tend to run on one thread. A small task costs only its index arithmetic.
+        """
+        self.task_count, self.work = count, work
+        if count == 1:
+            yield 0
+            return
+        with self.loop(self._begin, self._end) as number:
+            yield self.name(number, count)
+
+    def memory(self, dtype: DType, count: Dim) -> Pointer:
+        """Uninitialised elements that belong to this thread. They last while the function runs."""
+        start = self.thread_bytes
+        self.thread_bytes += dims.round_up(count * dtype.itemsize, ALIGNMENT)
+        return (self._memory + start).cast(dtype)
+
+    def fail(self, check: int, value: Value, limit: Value) -> None:
+        context = self._context[Context.ROOT].as_pointer(INT64)
+        with self.when(
+            atomics.replace(context + Context.STATUS, Status.RUNNING, Status.CHECK_FAILED)
+        ):
+            context[Context.CHECK], context[Context.CHECK_STEP] = check, self._context[Context.STEP]
+            context[Context.CHECK_VALUE], context[Context.CHECK_LIMIT] = value, limit

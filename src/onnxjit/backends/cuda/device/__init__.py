@@ -1,0 +1,1 @@
+"""The driver, and the memory and streams that it gives."""

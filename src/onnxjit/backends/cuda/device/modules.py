@@ -1,0 +1,52 @@
+"""Turns a phase into PTX, and has the driver compile that for its GPU."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from weakref import WeakValueDictionary
+
+import xxhash
+
+from onnxjit.backends.cuda.device import driver
+from onnxjit.backends.cuda.device.driver import Device
+from onnxjit.backends.cuda.kernels.phase import NVPTX, Phase
+from onnxjit.codegen.llvm.object_code import assembly
+from onnxjit.passes.dump import Dump
+
+
+class Function:
+    def __init__(self, device: Device, code: str, name: str) -> None:
+        module = int(driver.call("cuModuleLoadData", code.encode() + b"\0"))
+        device.when_dropped(self, driver.call, "cuModuleUnload", module)
+        self.handle = int(driver.call("cuModuleGetFunction", module, name.encode()))
+
+
+_loaded: WeakValueDictionary[tuple[Device, str], Function] = WeakValueDictionary()
+
+
+@lru_cache(512)
+def ptx(text: str) -> str:
+    return assembly(text, NVPTX)
+
+
+def _stem(name: str, text: str) -> str:
+    return f"{name}-{xxhash.xxh32_hexdigest(text.encode())}"
+
+
+def source(phase: Phase) -> str:
+    """Where a dump has this phase, as FILE:FUNCTION."""
+    name = phase.function.name
+    return f"{_stem(name, str(phase.module.llvm))}.ll:{name}"
+
+
+def load(phase: Phase, device: Device, dump: Dump) -> Function:
+    """Equal phases share one function, in all sessions. Call it with the device current."""
+    text, name = str(phase.module.llvm), phase.function.name
+    code = ptx(text)
+    stem = _stem(name, text)
+    dump.write(f"{stem}.ll", lambda: text)
+    dump.write(f"{stem}.ptx", lambda: code)
+    function = _loaded.get((device, code))
+    if function is None:
+        function = _loaded[device, code] = Function(device, code, name)
+    return function

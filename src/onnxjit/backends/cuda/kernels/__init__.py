@@ -1,0 +1,1 @@
+"""The rules and templates that generate PTX."""

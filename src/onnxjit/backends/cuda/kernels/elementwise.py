@@ -1,0 +1,106 @@
+"""The schedule of kernels without an anchor: a thread for each element, or for a run of four."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from onnxjit.backends.cuda.kernels.template import KernelWriter, likely, template
+from onnxjit.base.dtypes import BOOL, UINT8
+from onnxjit.codegen.llvm.values import Pointer, Value
+from onnxjit.codegen.loops.emitter import Position
+from onnxjit.codegen.loops.expressions import Access, Result
+from onnxjit.codegen.loops.loop_nest import Nest, extent
+from onnxjit.ir import dims
+from onnxjit.ir.dims import Dim, Symbol
+from onnxjit.passes.schedule.layout import fresh_index, symbols_of, typical
+
+RUN = 4
+# The float32 elements that memory delivers at once.
+_SECTOR = 8
+# Fewer elements than this leave the GPU with threads to spare.
+_LEAST_FOR_RUNS = 1 << 16
+# Past this, arithmetic and not memory bounds a kernel.
+_MOST_OPERATIONS_IN_RUNS = 128
+
+
+@template(None)
+def write_loops(writer: KernelWriter) -> None:
+    index = fresh_index(writer.kernel.value.shape)
+    write_elements(writer, index, writer.result(index))
+
+
+def write_elements(writer: KernelWriter, index: Sequence[Dim], result: Result) -> None:
+    """Add a phase that writes `result` at every value of a `fresh_index`."""
+    nest = Nest([result.value, result.place], [(symbols_of(index), result.place.offset)])
+    [axes] = nest.groups
+    counts = [extent(axis) for axis in axes]
+    in_runs = (
+        not dims.known_at_most(dims.product(counts), _LEAST_FOR_RUNS)
+        and counts[-1] % RUN == 0
+        and writer.alignment == RUN
+        and nest.operations <= _MOST_OPERATIONS_IN_RUNS
+        and _is_aligned_run(nest, result.place, axes[-1])
+    )
+    if in_runs:
+        counts[-1] //= RUN
+    across = _transposed_axis(nest, axes)
+    if across is not None:
+        counts[across] = dims.ceildiv(counts[across], _SECTOR)
+        counts.append(_SECTOR)
+    with (
+        writer.phase() as phase,
+        phase.threads(dims.product(counts)) as number,
+        ExitStack() as stack,
+    ):
+        digits = phase.split(number, counts)
+        if across is not None:
+            row, rows = phase.index(digits[across] * _SECTOR + digits.pop()), extent(axes[across])
+            stack.enter_context(phase.when(row < rows))
+            digits[across] = phase.name(row, rows)
+        position = Position(phase, dict(zip(axes, digits, strict=True)), axes=nest.index)
+        if in_runs:
+            _write_run(nest, position, axes[-1], result)
+        else:
+            position.write(result)
+
+
+def _transposed_axis(nest: Nest, axes: Sequence[Symbol]) -> int | None:
+    """An outer axis along which a read has its neighbours. A warp then covers a tile of both."""
+    for read in (term for term in nest.terms if isinstance(term, Access)):
+        for number, axis in enumerate(axes[:-1]):
+            if likely(extent(axis)) >= _SECTOR and nest.stride(read, axis) == 1:
+                stride = nest.stride(read, axes[-1])
+                if stride is not None and typical(stride) >= _SECTOR:
+                    return number
+    return None
+
+
+def _is_aligned_run(nest: Nest, access: Access, axis: Symbol) -> bool:
+    if access.conditions or access.dtype.itemsize > 8 or nest.stride(access, axis) != 1:
+        return False
+    return dims.substitute(dims.substitute(access.offset, nest.index), {axis: 0}) % RUN == 0
+
+
+def _write_run(nest: Nest, start: Position, axis: Symbol, result: Result) -> None:
+    """Memory moves in vectors. Arithmetic stays scalar, as it is on the chip."""
+    run = [start.at({axis: start.index[axis] * RUN + step}) for step in range(RUN)]
+    reads = [term for term in nest.terms if isinstance(term, Access) and term is not result.place]
+    for read in reversed(reads):
+        if _is_aligned_run(nest, read, axis):
+            vector = _stored(run[0].pointer(read)).load(RUN)
+            for step, position in enumerate(run):
+                position.supply(read, vector.lane(step).convert(read.dtype))
+    target = _stored(run[0].pointer(result.place))
+    target.store(_join([position.value(result.value).convert(target.dtype) for position in run]))
+
+
+def _stored(pointer: Pointer) -> Pointer:
+    return pointer.cast(UINT8) if pointer.dtype is BOOL else pointer
+
+
+def _join(values: Sequence[Value]) -> Value:
+    vector = values[0].splat(RUN)
+    for step, value in enumerate(values[1:], 1):
+        vector = vector.shuffle([RUN if n == step else n for n in range(RUN)], value.splat(RUN))
+    return vector

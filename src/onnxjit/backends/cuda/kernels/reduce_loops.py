@@ -1,0 +1,195 @@
+"""Shares each row among a team of threads, and the rows among blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from onnxjit.backends.cuda.kernels.phase import BLOCK, WARP, Phase
+from onnxjit.backends.cuda.kernels.template import likely
+from onnxjit.base.dtypes import FLOAT32, DType
+from onnxjit.codegen.llvm.values import Value
+from onnxjit.codegen.loops.emitter import Position
+from onnxjit.codegen.loops.expressions import Access, Term
+from onnxjit.codegen.loops.loop_nest import Nest, extent
+from onnxjit.codegen.loops.reductions import Combine, Reader, main_offset
+from onnxjit.codegen.math import elementwise
+from onnxjit.ir import dims
+from onnxjit.ir.dims import Dim
+from onnxjit.ir.primitives.reductions import identity
+from onnxjit.passes.schedule.layout import symbols_of, typical_stride
+
+_ELEMENTS_FOR_A_THREAD = 8
+# Rows that lie this far apart share no sector of memory.
+_FAR_APART = 8
+# One thread takes a whole row if it is this short, or if there are this many.
+_SHORT_ROW, MANY_ROWS = 64, 1 << 15
+_MOST_UNROLLED_STEPS, _MOST_UNROLLED_OPERATIONS = 32, 512
+# A thread adds a longer float32 sum in pieces, so that it does not drift.
+_LONGEST_SUM = 128
+
+
+class Seat(Position):
+    """Every thread of a block must reach each exchange, so one with no element repeats another's.
+
+    Only a thread for which `is_own` holds counts its element, and writes.
+    """
+
+    is_own: Value
+
+    def store(self, place: Access, value: Value) -> None:
+        pointer = self.pointer(place)
+        with self.builder.when(self.is_own):
+            pointer.store(value)
+
+
+class Rows:
+    """Neighbouring threads read neighbouring elements, be those along a row or across rows."""
+
+    def __init__(
+        self,
+        phase: Phase,
+        roots: Sequence[Term],
+        index: Sequence[Dim],
+        axes: Sequence[int],
+        *,
+        in_order: bool = False,
+        alone: bool = False,
+    ) -> None:
+        """`roots` are the terms to emit, the operand first and the place of the result last.
+
+        With `in_order`, a team moves from a row's start to its end. `alone` makes teams of one.
+        """
+        assert isinstance(roots[-1], Access)
+        self.phase, read = phase, main_offset(roots[0])
+        kept = symbols_of([entry for axis, entry in enumerate(index) if axis not in axes])
+        combined = [index[axis] for axis in axes]
+        groups = [
+            (kept, roots[-1].offset),
+            (symbols_of(combined), sum(combined) if in_order else read),
+        ]
+        self._nest = Nest(roots, groups)
+        self._kept, self._combined = self._nest.groups
+        self.length = dims.product(map(extent, self._combined))
+        count = dims.product(map(extent, self._kept))
+
+        is_along = self._runs_along(dims.substitute(read, self._nest.index))
+        self._team = 1 if alone else self._team_along() if is_along else self._team_across(count)
+        self._steps = dims.ceildiv(self.length, self._team)
+        teams = BLOCK // self._team
+        phase.blocks = dims.ceildiv(count, teams)
+        spacing = 1 if is_along else teams
+        # The bits of a thread's number that tell the members of a team apart, the lowest first.
+        self.bits = [spacing << power for power in range(self._team.bit_length() - 1)]
+        self._member = _digit(phase.thread, spacing, self._team)
+        number = phase.block * teams + _digit(phase.thread, self._team if is_along else 1, teams)
+        self._has_row = number < count
+        counts = [extent(axis) for axis in self._kept]
+        digits = phase.split(phase.name(number.at_most(count - 1), count), counts)
+        self._row = Position(phase, dict(zip(self._kept, digits, strict=True)))
+        self._unrolled: list[Seat] | None = None
+
+    def _runs_along(self, offset: Dim) -> bool:
+        if not (self._kept and self._combined):
+            return True
+        across = typical_stride(offset, self._kept[-1])
+        return across >= _FAR_APART and typical_stride(offset, self._combined[-1]) < across
+
+    def _team_along(self) -> int:
+        wanted = _power_of_two(likely(self.length)) // _ELEMENTS_FOR_A_THREAD
+        return min(max(wanted, 1 if isinstance(self.length, int) else WARP), BLOCK)
+
+    def _team_across(self, count: Dim) -> int:
+        if dims.known_at_most(self.length, _SHORT_ROW) or dims.known_at_most(MANY_ROWS, count):
+            return 1
+        return BLOCK // (min(_power_of_two(count), WARP) if isinstance(count, int) else WARP)
+
+    def each(self, passes: int = 1) -> Iterator[Position]:
+        yield self._row
+
+    def result_position(self, row: Position) -> Seat:
+        return self._seat([0] * len(self._combined), self._member.equals(0))
+
+    def _seat(self, digits: Iterable[Dim], is_own: Value) -> Seat:
+        index = {**self._row.index, **dict(zip(self._combined, digits, strict=True))}
+        seat = Seat(self.phase, index, axes=self._nest.index)
+        seat.is_own = self._has_row & is_own
+        return seat
+
+    def _at_step(self, step: Dim) -> Seat:
+        phase, length = self.phase, self.length
+        number = step * self._team + (
+            0 if self._team == 1 else phase.name(self._member, self._team)
+        )
+        is_own = phase.index(number) < length
+        if length % self._team != 0:
+            number = phase.name(phase.index(number).at_most(length - 1), length)
+        return self._seat(phase.split(number, [*map(extent, self._combined)]), is_own)
+
+    def elements(self, row: Position) -> Iterator[Seat]:
+        steps = self._steps
+        if (
+            isinstance(steps, int)
+            and steps <= _MOST_UNROLLED_STEPS
+            and steps * self._nest.operations <= _MOST_UNROLLED_OPERATIONS
+        ):
+            # Each pass gets the same seats, whose values are still in registers.
+            self._unrolled = self._unrolled or [self._at_step(step) for step in range(steps)]
+            yield from self._unrolled
+            return
+        with self.phase.repeat(steps) as step:
+            yield self._at_step(step)
+
+    def fold(
+        self,
+        row: Position,
+        combine: str,
+        dtype: DType,
+        element: Reader,
+        function: Combine | None = None,
+    ) -> Value:
+        """Combine `element` over a row. Every member of the team gets the result."""
+        phase, joined = self.phase, function or elementwise.OPERATIONS[combine]
+
+        def fold_seats(seats: Iterable[Seat]) -> Value:
+            total = phase.variable(identity(combine, dtype), dtype)
+            for seat in seats:
+                before = total.get()
+                after = joined(before, element(seat).convert(dtype))
+                total.set(after if self._is_even else seat.is_own.select(after, before))
+            return total.get()
+
+        if (dtype, combine) != (FLOAT32, "add") or dims.known_at_most(self._steps, _LONGEST_SUM):
+            total = fold_seats(self.elements(row))
+        else:
+            pieces = phase.variable(0, dtype)
+            with phase.loop(0, self._steps, _LONGEST_SUM) as start:
+                piece = fold_seats(self._piece(start))
+                pieces.set(pieces.get() + piece)
+            total = pieces.get()
+        for bit in self.bits:
+            total = joined(total, phase.exchange(total, bit))
+        return total
+
+    @property
+    def _is_even(self) -> bool:
+        return self.length % self._team == 0
+
+    def _piece(self, start: Value) -> Iterator[Seat]:
+        with self.phase.loop(start, (start + _LONGEST_SUM).at_most(self._steps)) as step:
+            yield self._at_step(self.phase.name(step, self._steps))
+
+    def keep(self, dtype: DType) -> Rows:
+        return self
+
+    def passes(self, reader: Reader) -> tuple[Reader, Reader]:
+        """A short row stays in registers by itself, and a long one is read again from the cache."""
+        return reader, reader
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << max(0, least - 1).bit_length()
+
+
+def _digit(number: Value, unit: int, base: int) -> Value:
+    """For powers of two."""
+    return number >> unit.bit_length() - 1 & base - 1

@@ -1,0 +1,1 @@
+"""What every layer shares: element types, errors, settings and the process's limits."""

@@ -1,0 +1,1 @@
+"""Turns a kernel's tensors into expressions, and emits them inside loops."""

@@ -1,0 +1,49 @@
+"""How `arg_reduce` and `top_k` order elements, on every device."""
+
+from __future__ import annotations
+
+from onnxjit.base.dtypes import INT32, INT64, DType
+from onnxjit.codegen.llvm.values import Value
+from onnxjit.codegen.loops.emitter import Position
+from onnxjit.codegen.loops.expressions import Result, Term
+from onnxjit.codegen.loops.reductions import Rows
+from onnxjit.ir import Tensor, dims
+from onnxjit.ir.dims import Dim
+
+# The processor's own minimum and maximum, which pass over a NaN in the new element.
+PAST_NAN = {"maximum": Value.at_least, "minimum": Value.at_most}
+
+
+def position_type(length: Dim) -> DType:
+    return INT32 if dims.known_at_most(length, int(INT32.highest)) else INT64
+
+
+def sort_key(x: Value, key_type: DType) -> Value:
+    """A signed integer that is ordered as `top_k` orders `x`."""
+    if x.dtype.is_float:
+        bits = x.as_bits()
+        magnitude = bits & key_type.highest
+        return x.differs(x).select(key_type.highest, (bits < 0).select(-magnitude, magnitude))
+    if x.dtype.is_signed or x.dtype.bits < key_type.bits:
+        return x.convert(key_type)
+    return x.bitcast(key_type) ^ key_type.lowest
+
+
+def find_extreme(rows: Rows, anchor: Tensor, element: Term, place: Term, result: Result) -> None:
+    """Find the extreme value, and then its `place`. Neither pass waits on a comparison."""
+    counter = position_type(rows.length)
+    combine = "maximum" if anchor.attrs["largest"] else "minimum"
+    # The search is for the least of these marks. NaN sets the sign, and so comes before any number.
+    sign, flip = counter.lowest, counter.highest if anchor.attrs["last"] else 0
+    for row in rows.each(passes=3):
+        extreme = rows.fold(
+            row, combine, element.dtype, lambda at: at.value(element), PAST_NAN[combine]
+        )
+
+        def mark(at: Position) -> Value:
+            value, number = at.value(element), at.value(place).convert(counter) ^ flip
+            if_number = value.equals(extreme).select(number, counter.highest)
+            return value.differs(value).select(number | sign, if_number)
+
+        found = (rows.fold(row, "minimum", counter, mark) & counter.highest) ^ flip
+        rows.result_position(row).write(result, found.convert(INT64))

@@ -1,0 +1,102 @@
+"""Building blocks: polynomials, and the parts of a float."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from onnxjit.base.dtypes import FLOAT32, INT32, DType, integer
+from onnxjit.codegen.llvm.values import Value
+
+Coefficients = Mapping[DType, Sequence[float]]
+
+
+def mantissa_bits(x: Value) -> int:
+    return 23 if x.dtype is FLOAT32 else 52
+
+
+def exponent_bias(x: Value) -> int:
+    return 127 if x.dtype is FLOAT32 else 1023
+
+
+def polynomial(x: Value, coefficients: Coefficients) -> Value:
+    *lower, highest = coefficients[x.dtype]
+    total = x.like(highest)
+    for coefficient in reversed(lower):
+        total = total.fma(x, coefficient)
+    return total
+
+
+def with_sign(magnitude: Value, sign: Value) -> Value:
+    return magnitude.intrinsic("copysign", sign)
+
+
+def clamp(x: Value, low: float, high: float) -> Value:
+    """NaN stays."""
+    return x.at_least(low).at_most(high)
+
+
+def shifter(x: Value) -> float:
+    """Adding this to a small number rounds it to an integer, which the sum's lowest bits hold.
+
+    They hold it with the exponent's bias added, ready for `power_of_two`.
+    """
+    return 1.5 * 2.0 ** mantissa_bits(x) + exponent_bias(x)
+
+
+def power_of_two(shifted: Value) -> Value:
+    """2^n from n + `shifter`. It is 0 just below the normal range, and infinity just above."""
+    return (shifted.as_bits() << mantissa_bits(shifted)).bitcast(shifted.dtype)
+
+
+def fills_avx512(x: Value) -> bool:
+    return "avx512dq" in x.builder.target.features and x.lanes * x.dtype.itemsize == 64
+
+
+def avx512(name: str, x: Value, operand: Value) -> Value:
+    """Call an AVX-512 instruction of two operands, on all lanes and in the usual rounding mode."""
+    builder = x.builder
+    every_lane = builder.constant(-1, integer(x.lanes, signed=True))
+    full_name = f"llvm.x86.avx512.mask.{name}.{'ps' if x.dtype is FLOAT32 else 'pd'}.512"
+    return builder.compute(
+        full_name, x.dtype, x.lanes, x, operand, x, every_lane, builder.constant(4, INT32)
+    )
+
+
+def scale(x: Value, exponent: Value) -> Value:
+    """x * 2^exponent for x near 1, and a whole exponent within twice the normal range."""
+    if fills_avx512(x):
+        return avx512("scalef", x, exponent)
+    half = exponent.fma(0.5, shifter(x))
+    return x * power_of_two(half) * power_of_two(exponent - (half - shifter(x)) + shifter(x))
+
+
+def decompose(x: Value, lowest: float) -> tuple[Value, Value]:
+    """Write a positive finite x as m * 2^e with m in [lowest, 2 * lowest). Returns m and e."""
+    places = mantissa_bits(x)
+    is_subnormal = x < 2.0 ** (1 - exponent_bias(x))
+    bits = is_subnormal.select(x * 2.0**places, x).as_bits()
+    steps = (bits - x.like(lowest).as_bits()) >> places
+    exponent = steps.convert(INT32).convert(x.dtype)
+    mantissa = (bits - (steps << places)).bitcast(x.dtype)
+    return mantissa, is_subnormal.select(exponent - places, exponent)
+
+
+def halves(x: Value) -> tuple[Value, Value]:
+    """Split x into its leading half of the bits, and the rest."""
+    head = (x.as_bits() & -1 << mantissa_bits(x) // 2 + 1).bitcast(x.dtype)
+    return head, x - head
+
+
+def exact_sum(large: Value, small: Value) -> tuple[Value, Value]:
+    """The rounded sum and its error. `large` is 0, or has the higher exponent."""
+    total = large + small
+    return total, small - (total - large)
+
+
+def exact_product(a: Value, b: Value) -> tuple[Value, Value]:
+    """The rounded product and its error, to about twice the precision."""
+    product = a * b
+    if a.builder.target.has_fma:
+        return product, a.intrinsic("fma", b, -product)
+    (a_head, a_tail), (b_head, b_tail) = halves(a), halves(b)
+    return product, a_head * b_head - product + a_head * b_tail + a_tail * b_head + a_tail * b_tail

@@ -1,0 +1,159 @@
+"""Compiles in a child process, so that the parent keeps its GIL and outlives a crash of LLVM.
+
+The two exchange records over pipes. A child holds one model at a time. Starting Python takes longer
+than compiling a small model, so a model without a child takes over an idle one. A child leaves when
+it has been idle for a while, which gives its memory back.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import queue
+import sys
+import threading
+import weakref
+from collections.abc import Container, Mapping
+from typing import IO, Any
+
+import numpy as np
+
+from onnxjit.base import dtypes
+from onnxjit.base.dtypes import Array
+from onnxjit.base.errors import EngineError, OnnxJitError, translated
+from onnxjit.base.interruptions import is_interruption
+from onnxjit.base.processes import Child
+from onnxjit.base.settings import Settings
+from onnxjit.engine.cache.records import Record, Writer
+from onnxjit.engine.segments import Stage
+from onnxjit.frontend.load.graph import Model
+from onnxjit.frontend.trace.hints import Declined, Deferred, Guess, Request
+from onnxjit.ir.analysis.shape_values import MOST_ELEMENTS
+from onnxjit.runtime import memory
+from onnxjit.runtime.abi import ALIGNMENT
+
+_IDLE_SECONDS = 10
+_LENGTH_BYTES = 8
+# The idle children, by the compiler whose model each holds. One ends with that compiler.
+_IDLE: weakref.WeakKeyDictionary[ChildCompiler, Child] = weakref.WeakKeyDictionary()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_IDLE.clear)
+
+
+class ChildCompiler:
+    """Stands in for a `RegionCompiler`, and serves one request at a time."""
+
+    def __init__(self, model: Model, settings: Settings, config: Mapping[str, str]) -> None:
+        self._task = model, settings, dict(config)
+        self._blobs: dict[str, Array] = {}  # So that plans share their weights.
+
+    def __call__(self, request: Request) -> Stage | Declined:
+        values = {slot: _summary(value) for slot, value in request.values.items()}
+        request = dataclasses.replace(request, values=values, facts=dict(request.facts))
+        answer = None
+        while answer is None:
+            answer = self._ask(request)
+        if isinstance(answer, tuple):
+            error, detail = answer
+            raise error(detail)
+        return answer
+
+    def _ask(self, request: Request) -> Any:
+        """Returns None if a child from an earlier request is gone: idle, or killed meanwhile."""
+        own = _IDLE.pop(self, None)
+        child, is_new = (own, False) if own else _find_child()
+        try:
+            if not own:
+                sent = _send(child.requests, self._task)
+                aligned = {n: x for n, x in sent.items() if memory.address(x) % ALIGNMENT == 0}
+                self._blobs.update(aligned)
+                _send(child.requests, list(self._blobs))
+            _send(child.requests, request)
+            answer = _receive(child.answers, self._blobs)
+        except BaseException as error:
+            if not isinstance(error, EOFError | OSError) or is_interruption(error):
+                child.process.kill()
+                raise
+            status = child.process.wait()
+            if is_new:
+                how = f"was killed by signal {-status}" if status < 0 else f"exited with {status}"
+                raise EngineError(f"the compiler's process {how}") from None
+            return None
+        _IDLE[self] = child
+        return answer
+
+
+def _find_child() -> tuple[Child, bool]:
+    """Also tells whether the child is new."""
+    with contextlib.suppress(KeyError):
+        return _IDLE.popitem()[1], False
+    try:
+        return Child(__name__), True
+    except OSError as error:
+        raise EngineError(f"cannot start the compiler's process: {error}") from None
+
+
+def _summary(value: Any) -> Array | Guess | None:
+    """As much of a value as a trace can look at."""
+    if not isinstance(value, np.ndarray):
+        return value if isinstance(value, Guess) else None
+    if value.size <= MOST_ELEMENTS and not value.dtype.hasobject:
+        return value
+    return Guess(dtypes.from_numpy(value.dtype), value.shape)
+
+
+def _send(stream: IO[bytes], value: Any, known: Container[str] = ()) -> dict[str, Array]:
+    writer = Writer(value, known)
+    stream.writelines([writer.size.to_bytes(_LENGTH_BYTES), *writer.parts()])
+    stream.flush()
+    return writer.blobs
+
+
+def _receive(stream: Any, blobs: dict[str, Array]) -> Any:
+    head = stream.read(_LENGTH_BYTES)
+    buffer = memory.allocate(int.from_bytes(head))
+    if len(head) < _LENGTH_BYTES or stream.readinto(buffer.data) < buffer.size:
+        raise EOFError
+    record = Record(buffer)
+    blobs.update(record.blobs)
+    return record.value(blobs.__getitem__)
+
+
+def _serve() -> None:
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Whatever LLVM prints must not reach the pipe.
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def listen() -> None:
+        with contextlib.suppress(EOFError):
+            while True:
+                requests.put(_receive(sys.stdin.buffer, {}))
+        os._exit(0)  # The parent is gone, so a compilation under way is of no use.
+
+    threading.Thread(target=listen, daemon=True).start()
+    from onnxjit.engine.compiling import RegionCompiler
+    from onnxjit.frontend.program.builder import flatten
+
+    with contextlib.suppress(queue.Empty, BrokenPipeError):
+        request = requests.get()
+        while True:
+            if not isinstance(request, Request):
+                model, settings, config = request
+                known = set(requests.get())
+                compile_region = RegionCompiler(flatten(model, None, config), settings)
+                request = requests.get()
+            answer: Any
+            try:
+                answer = compile_region(request)
+            except Exception as error:
+                ours = error if isinstance(error, OnnxJitError | Deferred) else translated(error)
+                answer = type(ours), ours.detail if isinstance(ours, OnnxJitError) else ""
+            known.update(_send(answers, answer, known))
+            request = requests.get(timeout=_IDLE_SECONDS)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,125 @@
+"""Makes functions of stages. Each returns the next position, or None if it does not apply."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxjit.base.errors import naming
+from onnxjit.engine.segments import Branch, Call, CompiledRegion, Function, Stage
+from onnxjit.frontend.load.graph import Recipe
+from onnxjit.runtime.linker import LinkedPlan
+from onnxjit.runtime.readings import as_fractions
+from onnxjit.runtime.values import Ready, in_native_form, single
+from onnxjit.runtime.workspace import Workspace
+
+# By slot. None is the slot of whatever is left out.
+Values = dict[int | None, Any]
+Run = Callable[[Values, Workspace], int | None]
+
+
+def link_region(stage: CompiledRegion, linked: LinkedPlan) -> Run:
+    inputs, outputs, dead, following = stage.inputs, stage.outputs, stage.dead, stage.following
+
+    def run(values: Values, workspace: Workspace) -> int | None:
+        results = workspace.call(linked, [values[slot] for slot in inputs])
+        if results is None:
+            return None
+        values.update(zip(outputs, results, strict=False))
+        for slot in dead:
+            del values[slot]
+        return following
+
+    return run
+
+
+def with_fractions(stage: Stage, run: Run) -> Run:
+    """Make the inputs that hold another's floats as fractions, before `run` reads them."""
+    fractions = list(stage.fractions.items())
+
+    def run_with_fractions(values: Values, workspace: Workspace) -> int | None:
+        for slot, (source, reading) in fractions:
+            values[slot] = as_fractions(values[source], reading)
+            if values[slot] is None:
+                return None
+        return run(values, workspace)
+
+    return run_with_fractions if fractions else run
+
+
+def link_host(stage: Stage, exported: Container[int | None]) -> Run:
+    """Results in the `exported` slots go to the caller, who may write to them."""
+    if isinstance(stage, Branch):
+        return _link_branch(stage)
+    assert isinstance(stage, Call)
+    function = stage.function or (_follow(stage.recipe) if stage.recipe else lambda *x: x)
+    inputs, dead, following = stage.inputs, stage.dead, stage.following
+    constants, shapes, origin = stage.constants, stage.shapes, stage.origin
+    outputs = [
+        (number, slot, _owned if slot in exported else in_native_form)
+        for number, slot in enumerate(stage.outputs)
+        if slot is not None
+    ]
+
+    def run(values: Values, workspace: Workspace) -> int | None:
+        if constants:
+            values.update(constants.items())
+        arguments = [*map(values.get, inputs)]
+        if shapes is not None and shapes != shapes_of(arguments):
+            return None
+        try:
+            results = workspace.call_host(origin, function, arguments)
+            if results is None:
+                return None
+            if type(results) is Ready:
+                for number, slot, _ in outputs:
+                    values[slot] = results[number]
+            else:
+                for number, slot, convert in outputs:
+                    values[slot] = convert(results[number])
+        except Exception:
+            with naming(origin):  # Entered only now, since that takes longer than a short step.
+                raise
+        for slot in dead:
+            del values[slot]
+        return following
+
+    return run
+
+
+def _link_branch(stage: Branch) -> Run:
+    [slot], constants, role = stage.inputs, stage.constants, f"{stage.origin}: the condition"
+
+    def run(values: Values, workspace: Workspace) -> int:
+        workspace.check_running()  # Every iteration of a loop in Python passes here.
+        taken = single(constants[slot] if slot in constants else values[slot], role)
+        return stage.following if taken else stage.otherwise
+
+    return run
+
+
+def shapes_of(values: Sequence[Any]) -> list[tuple[int, ...] | None]:
+    return [getattr(value, "shape", None) for value in values]
+
+
+def _follow(recipe: Recipe) -> Function:
+    """Bind a host operator, importing its own module alone."""
+    from onnxjit.frontend import registry
+
+    importlib.import_module(recipe.module)
+    definition = registry.DEFINITIONS[recipe.node.domain, recipe.node.op_type][recipe.since]
+    function = definition.bind_host(recipe.node, recipe.version)
+    assert function is not None
+    return function
+
+
+def _owned(value: Any) -> Any:
+    """A host operator may return views of its inputs and tables. Maps are always made afresh."""
+    if isinstance(value, np.ndarray | np.generic):
+        return in_native_form(np.array(value, order="C"))
+    if value is None or isinstance(value, dict) or (value and isinstance(value[0], dict)):
+        return value
+    return [_owned(element) for element in value]

@@ -1,0 +1,72 @@
+"""What an engine runs, as plain data. Each stage starts at one step of the program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from onnxjit.base.dtypes import Array
+from onnxjit.base.signature import ValueInfo
+from onnxjit.frontend.load.graph import Recipe
+from onnxjit.frontend.trace.hints import Fact, Generality, Guess, Question
+from onnxjit.runtime.plan import Plan
+from onnxjit.runtime.readings import Reading
+
+if TYPE_CHECKING:
+    from onnxjit.ir.region import Region
+
+# Returns None if it does not serve these inputs.
+Function = Callable[..., Sequence[Any] | None]
+
+
+@dataclass(frozen=True)
+class Outline:
+    """As much of a program as a run needs, once its stages are known."""
+
+    inputs: list[tuple[ValueInfo, int]]
+    outputs: list[int]
+    end: int
+
+
+@dataclass(eq=False, kw_only=True)
+class Stage:
+    position: int
+    inputs: Sequence[int | None]
+    following: int
+    outputs: Sequence[int | None] = ()
+    dead: Sequence[int] = ()  # Slots that nothing reads afterwards.
+    origin: str = ""
+    constants: dict[int, Array] = field(default_factory=dict)  # Those among the inputs.
+    # Inputs that hold the floats of another slot as fractions, and are made for each call.
+    fractions: dict[int, tuple[int, Reading]] = field(default_factory=dict)
+    generality: Generality = Generality.SPECIAL
+    # What the trace learnt, for later traces.
+    answers: dict[Question, str] = field(default_factory=dict)
+    facts: dict[int, Fact] = field(default_factory=dict)
+    guesses: dict[int, Guess] = field(default_factory=dict)  # The outputs that it saw.
+
+
+@dataclass(eq=False, kw_only=True)
+class CompiledRegion(Stage):
+    plan: Plan
+
+
+@dataclass(eq=False, kw_only=True)
+class DeviceRegion(Stage):
+    region: Region
+    function: Callable[..., Sequence[Any]]  # What a `DeviceProvider` made of it.
+
+
+@dataclass(eq=False, kw_only=True)
+class Call(Stage):
+    """Calls a Python function. With neither a function nor a recipe, passes its inputs on."""
+
+    function: Function | None = None
+    recipe: Recipe | None = None
+    shapes: list[tuple[int, ...] | None] | None = None  # The only ones that it serves.
+
+
+@dataclass(eq=False, kw_only=True)
+class Branch(Stage):
+    otherwise: int

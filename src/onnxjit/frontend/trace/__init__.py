@@ -1,0 +1,1 @@
+"""Runs instructions on symbolic tensors, and records the guards that the result needs."""

@@ -1,0 +1,81 @@
+"""What is expected to stay the same between calls. Facts steer a trace; guards keep it right."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from onnxjit.base.dtypes import DType
+from onnxjit.base.errors import Detour
+
+Pattern = tuple[int | str | None, ...]
+# Something that a trace settles by looking at the call: a step's position, and what it asks there.
+Question = tuple[int, str]
+# A step that needs the exact value of an operand is compiled for so many. Then it runs in Python.
+MOST_VALUES = 3
+
+
+class Generality(enum.IntEnum):
+    """What a trace does about the questions whose answers have changed."""
+
+    SPECIAL = 0  # Nothing: it serves the case at hand.
+    GENERAL = 1  # Where an operator has code for every answer, it takes that.
+    ISOLATED = 2  # Any other step that varies also gets a region of its own.
+
+
+@dataclass(frozen=True)
+class Guess:
+    """Stands in for a tensor whose elements are not at hand."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+
+
+class Deferred(Detour):
+    """The trace must wait for a real call."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """Asks for a trace from the step `position` on."""
+
+    position: int
+    values: Mapping[int, Any]
+    facts: Mapping[int, Fact]
+    is_guess: bool = False
+    generality: Generality = Generality.SPECIAL
+    answers: Mapping[Question, Sequence[str]] = field(default_factory=dict)  # Of earlier traces.
+
+
+@dataclass(frozen=True)
+class Declined:
+    """The first step runs in Python: at any size, or just at these."""
+
+    is_general: bool = True
+
+
+@dataclass(frozen=True)
+class Fact:
+    """An int is expected to stay fixed, and entries of one name to stay equal."""
+
+    shape: Pattern | None = None
+    elements: Pattern | None = None
+
+    def meet(self, other: Fact) -> Fact:
+        return Fact(_meet(self.shape, other.shape), _meet(self.elements, other.elements))
+
+
+def _meet(first: Pattern | None, second: Pattern | None) -> Pattern | None:
+    if first is None or second is None or len(first) != len(second):
+        return None
+    return tuple(a if a == b else None for a, b in zip(first, second, strict=True))
+
+
+def confirmed(pattern: Pattern | None, actual: tuple[int, ...]) -> Pattern:
+    """The part of `pattern` that `actual` bears out."""
+    if pattern is None or len(pattern) != len(actual):
+        return (None,) * len(actual)
+    pairs = zip(pattern, actual, strict=True)
+    return tuple(a if isinstance(a, str) or a == b else None for a, b in pairs)

@@ -1,0 +1,1 @@
+"""What can be known of a tensor's values while it is traced."""

@@ -1,0 +1,1 @@
+"""The operations of the IR, each with its meaning."""

@@ -1,0 +1,1 @@
+"""Learns facts about a graph without changing it."""

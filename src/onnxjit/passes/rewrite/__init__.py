@@ -1,0 +1,1 @@
+"""Replaces parts of a graph by equal ones that cost less."""

@@ -1,0 +1,1 @@
+"""Decides which tensors are stored, how, and by which kernel."""

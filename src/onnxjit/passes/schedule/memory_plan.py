@@ -1,0 +1,70 @@
+"""Lets buffers whose lives do not overlap share scratch memory."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from onnxjit.passes.schedule.layout import typical
+from onnxjit.passes.schedule.schedule import Buffer, Kernel, Loop
+
+
+def share_scratch(
+    items: Sequence[Kernel | Loop], outputs: Collection[Buffer]
+) -> list[list[Buffer]]:
+    """Group the written buffers into slots. In each call, a slot is as large as its largest."""
+    lives = _Lives()
+    lives.visit(items)
+    starting, ending = defaultdict(list), defaultdict(list)
+    for buffer, first in lives.first.items():
+        if buffer not in lives.swapped and buffer not in outputs:
+            starting[first].append(buffer)
+            ending[lives.last[buffer]].append(buffer)
+    slots: list[list[Buffer]] = []
+    places: dict[Buffer, tuple[int, int]] = {}
+    # Size, then the latest to be freed, which is the likeliest to be in a cache.
+    free: list[tuple[int, int, int]] = []
+    for time in range(lives.time):
+        for buffer in starting[time]:
+            needed = typical(buffer.bytes)
+            if free:
+                size, _, number = free.pop(min(bisect.bisect_left(free, (needed,)), len(free) - 1))
+            else:
+                size, number = 0, len(slots)
+                slots.append([])
+            slots[number].append(buffer)
+            places[buffer] = (max(size, needed), number)
+        for buffer in ending[time]:
+            size, number = places[buffer]
+            bisect.insort(free, (size, -time, number))
+    return slots + [[buffer] for buffer in lives.swapped]
+
+
+class _Lives:
+    def __init__(self) -> None:
+        self.time = 0
+        self.first: dict[Buffer, int] = {}
+        self.last: dict[Buffer, int] = {}
+        # A loop exchanges these buffers' addresses, so they cannot share.
+        self.swapped: dict[Buffer, None] = {}
+
+    def visit(self, items: Sequence[Kernel | Loop]) -> list[Buffer]:
+        """Returns the buffers that `items` touch."""
+        touched: list[Buffer] = []
+        for item in items:
+            if isinstance(item, Kernel):
+                self.first.setdefault(item.target, self.time)
+                buffers = [item.target, *item.buffers.values()]
+            else:
+                start = self.time
+                self.swapped.update((buffer, None) for pair in item.states for buffer in pair)
+                # Whatever a loop touches must survive from one iteration to the next.
+                buffers = self.visit(item.body)
+                self.first.update(
+                    (b, min(self.first[b], start)) for b in buffers if b in self.first
+                )
+            self.last.update((buffer, self.time) for buffer in buffers)
+            touched += buffers
+            self.time += 1
+        return touched

@@ -1,0 +1,209 @@
+"""Runs the layers whose activations outweigh their weights on one image at a time.
+
+The activations then stay in the cache, and threads that take different images never meet. Later
+layers, whose weights are the larger part, still see the whole batch.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import groupby
+
+from onnxjit.ir import Tensor, dims
+from onnxjit.ir.dims import Dim
+from onnxjit.ir.origins import Origins
+from onnxjit.ir.primitives import linalg, loops, quantized, views
+from onnxjit.ir.tensor import Role, node, topological
+from onnxjit.passes.analysis.batch_independence import input_axes
+from onnxjit.passes.dump import Dump
+from onnxjit.passes.rewrite.engine import rebuild
+from onnxjit.passes.schedule.layout import Layouts, likely_size
+
+_CONVOLUTIONS = (linalg.CONVOLUTION, quantized.INTEGER_CONVOLUTION)
+# A whole batch of smaller images fits in the cache.
+_LEAST_IMAGE_BYTES = 192 << 10
+# Weights up to this size are cheap to read again for each image.
+_LIGHT_WEIGHT_BYTES = 512 << 10
+# A loop around fewer convolutions hands nothing on through the cache.
+_LEAST_CONVOLUTIONS = 2
+
+
+def run_image_by_image(roots: Sequence[Tensor], layouts: Layouts, dump: Dump) -> list[Tensor]:
+    order = topological(roots, lambda x: x.foldable)
+    batches = (x.shape[0] for x in order if _starts_loop(x))
+    batch = next(batches, None)
+    if batch is None:
+        return list(roots)
+    stages = _Stages(order, batch)
+    read_whole = stages.read_whole(roots)
+    done: dict[Tensor, Tensor] = {}
+    number = stages.numbers.__getitem__
+    for stage, group in groupby(sorted(order, key=number), number):
+        members = list(group)
+        if stage in stages.looped:
+            wanted = [x for x in members if x in read_whole and x.op.role is not Role.VIEW]
+            stacks = _Loop(stages, stage, done, dump.origins).run(wanted, layouts)
+            for tensor, stack in zip(wanted, stacks, strict=True):
+                done[tensor] = stack
+                dump.origins.replace(tensor, stack)
+            dump.note_rewrite("run_image_by_image", members[0])
+        for tensor in members:
+            if tensor in read_whole and tensor not in done:
+                inputs = tensor.inputs if tensor.foldable else [done[x] for x in tensor.inputs]
+                done[tensor] = rebuild(tensor, inputs)
+                dump.origins.replace(tensor, done[tensor])
+    return [done[root] for root in roots]
+
+
+def _image_bytes(tensor: Tensor) -> int:
+    """What a convolution reads and writes for each image."""
+    return sum(likely_size(x.shape[1:]) * x.dtype.itemsize for x in (tensor.inputs[0], tensor))
+
+
+def _is_heavy(tensor: Tensor, batch: Dim) -> bool:
+    """Whether the weights of a product are worth sharing among the images."""
+    if tensor.op not in (*_CONVOLUTIONS, linalg.MATMUL):
+        return False
+    x, weights = tensor.inputs[0], views.base(tensor.inputs[1])
+    moved = sum(likely_size([size for size in y.shape if size != batch]) for y in (x, tensor))
+    weight_bytes = likely_size(weights.shape) * weights.dtype.itemsize
+    return weight_bytes > max(_LIGHT_WEIGHT_BYTES, moved * tensor.dtype.itemsize)
+
+
+def _starts_loop(tensor: Tensor) -> bool:
+    return (
+        tensor.op in _CONVOLUTIONS
+        and not tensor.foldable
+        and tensor.shape[0] not in (0, 1)
+        and _image_bytes(tensor) >= _LEAST_IMAGE_BYTES
+    )
+
+
+class _Stages:
+    """Numbers the nodes so that none comes before its inputs. Odd stages can run image by image."""
+
+    def __init__(self, order: list[Tensor], batch: Dim) -> None:
+        self.order, self.batch = order, batch
+        self.numbers: dict[Tensor, int] = {}
+        self.axes: dict[Tensor, int] = {}  # Where the images lie, in the nodes of odd stages.
+        self.cheap: set[Tensor] = set()  # Element-wise functions of the region's inputs.
+        repeated: set[Tensor] = set()  # What the model's own loops compute.
+        convolutions: dict[int, int] = defaultdict(int)
+        for tensor in order:
+            inputs = () if tensor.foldable else tensor.inputs
+            stage, axis = max((self.numbers[x] for x in inputs), default=0), None
+            if tensor.op is loops.CARRIED or not repeated.isdisjoint(inputs):
+                repeated.add(tensor)
+            elif stage % 2 or _starts_loop(tensor):
+                axis = self._find_axis(tensor, stage)
+            elif not inputs or (
+                tensor.op.role in (Role.SCALAR, Role.VIEW) and self.cheap.issuperset(inputs)
+            ):
+                self.cheap.add(tensor)
+            self.numbers[tensor] = stage = stage + (stage % 2 != (axis is not None))
+            if axis is not None:
+                self.axes[tensor] = axis
+                convolutions[stage] += tensor.op in _CONVOLUTIONS
+        self.looped = {n for n, count in convolutions.items() if count >= _LEAST_CONVOLUTIONS}
+
+    def _find_axis(self, tensor: Tensor, stage: int) -> int | None:
+        for axis in range(0 if _is_heavy(tensor, self.batch) else tensor.rank):
+            found = self.input_axes(tensor, axis)
+            if found is not None and all(
+                self.axes[x] == read
+                for x, read in zip(tensor.inputs, found, strict=True)
+                if stage % 2 and self.numbers[x] == stage
+            ):
+                return axis
+        return None
+
+    def input_axes(self, tensor: Tensor, axis: int) -> list[int | None] | None:
+        """Where each input has the images, if `axis` holds them one after another."""
+        size = tensor.shape[axis]
+        if size == 0 or size // self.batch * self.batch != size:
+            return None
+        if tensor.op is views.RESHAPE:
+            [x] = tensor.inputs
+            own = next((a for a, length in enumerate(x.shape) if length != 1), 0)
+            leads = dims.product(tensor.shape[:axis]) == 1
+            return [own] if leads and x.shape[own] % self.batch == 0 else None
+        found = input_axes(tensor, axis)
+        pairs = zip(tensor.inputs, found or (), strict=False)
+        return found if all(read is None or x.shape[read] == size for x, read in pairs) else None
+
+    def read_whole(self, roots: Sequence[Tensor]) -> set[Tensor]:
+        """The nodes that must exist for the whole batch. Views are made again where needed."""
+        whole = set(roots)
+        for tensor in reversed(self.order):
+            stage = self.numbers[tensor]
+            is_outside = stage not in self.looped or (
+                tensor in whole and tensor.op.role is Role.VIEW
+            )
+            inputs = () if tensor.foldable else tensor.inputs
+            whole.update(x for x in inputs if is_outside or self.numbers[x] != stage)
+        return whole
+
+
+class _Loop:
+    def __init__(
+        self, stages: _Stages, stage: int, done: dict[Tensor, Tensor], origins: Origins
+    ) -> None:
+        self.stages, self.stage, self.done, self.origins = stages, stage, done, origins
+        self.tag = loops.LoopTag(is_independent=True)
+        self.images: dict[tuple[Tensor, int], Tensor] = {}
+
+    def run(self, wanted: list[Tensor], layouts: Layouts) -> list[Tensor]:
+        stages = self.stages
+        for tensor in stages.order:
+            if stages.numbers[tensor] == self.stage:
+                self._image(tensor, stages.axes[tensor])
+        # Each result keeps its order in memory, with the images outermost.
+        orders = [sorted(layouts.order(x), key=lambda a: a != stages.axes[x]) for x in wanted]
+        pieces = [self._image(x, o[0]).permute(o) for x, o in zip(wanted, orders, strict=True)]
+        stacks = loops.stack_iterations(self.tag, stages.batch, pieces)
+        return [
+            stack.reshape([x.shape[a] for a in order]).permute([*map(order.index, range(x.rank))])
+            for x, order, stack in zip(wanted, orders, stacks, strict=True)
+        ]
+
+    def _image(self, tensor: Tensor, axis: int) -> Tensor:
+        if (tensor, axis) not in self.images:
+            # Cheap nodes may form a long chain, which must not become a deep recursion.
+            pending = [(tensor, axis)]
+            while pending:
+                missing = self._narrow(*pending[-1])
+                pending += missing
+                if not missing:
+                    pending.pop()
+        return self.images[tensor, axis]
+
+    def _narrow(self, tensor: Tensor, axis: int) -> list[tuple[Tensor, int]]:
+        """Make one image of `tensor`, or else list the images that it waits for."""
+        stages, length = self.stages, tensor.shape[axis] // self.stages.batch
+        shape = (*tensor.shape[:axis], length, *tensor.shape[axis + 1 :])
+        is_own = stages.numbers[tensor] == self.stage
+        is_made_here = is_own or (tensor in stages.cheap and tensor.inputs and not tensor.foldable)
+        found = stages.input_axes(tensor, axis) if is_made_here else None
+        if found is None:
+            start = self.tag.counter.dim * length
+            image = views.reindex(
+                self.done[tensor], shape, lambda *i: (*i[:axis], start + i[axis], *i[axis + 1 :])
+            )
+        else:
+            pairs = list(zip(tensor.inputs, found, strict=True))
+            if missing := [(x, a) for x, a in pairs if a is not None and (x, a) not in self.images]:
+                return missing
+            inputs = [self.done[x] if a is None else self.images[x, a] for x, a in pairs]
+            image = _with_shape(tensor, inputs, shape)
+        self.origins.replace(tensor, image)
+        self.images[tensor, axis] = image
+        return []
+
+
+def _with_shape(tensor: Tensor, inputs: Sequence[Tensor], shape: Sequence[Dim]) -> Tensor:
+    if tensor.op is views.VIEW:
+        return views.view(inputs[0], shape, tensor.attrs["source"])
+    if tensor.op is views.RESHAPE:
+        return inputs[0].reshape(shape)
+    return node(tensor.op, inputs, tensor.dtype, shape, **tensor.attrs)

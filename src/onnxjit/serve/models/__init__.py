@@ -1,0 +1,1 @@
+"""The loaded models, and the workers that run them."""

@@ -1,0 +1,1 @@
+"""What the command line, the cluster and the benchmarks share beside sessions."""
