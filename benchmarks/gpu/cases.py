@@ -16,7 +16,7 @@ from tests.conformance import corpus, edge_cases, judge
 from tests.cuda.support import device, gpu_by_default
 
 # The driver compiles each kernel on one core, and each process costs GPU memory.
-_MOST_PROCESSES = 8
+_MAX_PROCESSES = 8
 PASSED, FAILED, NOT_THE_GPU = "passed", "failed", "failed on the CPU too"
 
 
@@ -54,7 +54,7 @@ def main(step=1):
         ],
         "The edge cases": [(n, edge_cases.check, case) for n, case in edge_cases.CASES.items()],
     }
-    processes = min(_MOST_PROCESSES, len(os.sched_getaffinity(0)))
+    processes = min(_MAX_PROCESSES, len(os.sched_getaffinity(0)))
     spawning, is_good = multiprocessing.get_context("spawn"), True
     with ProcessPoolExecutor(processes, spawning, _enter_device) as pool:
         for title, jobs in suites.items():

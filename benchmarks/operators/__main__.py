@@ -19,7 +19,7 @@ from tests.conformance.corpus import operators
 from tests.support import assert_close
 
 # A case that is slower than this share of ONNX Runtime's speed needs work.
-LEAST_SPEED_UP = 0.8
+MIN_SPEED_UP = 0.8
 # Even a dynamic model fixes its short axes, such as three colours or four corners.
 _LARGEST_FIXED_SIZE = 4
 _ROUND_SECONDS = 0.001
@@ -150,8 +150,8 @@ def main():
         print(f"{'speed-up':>8} {'onnxjit µs':>11} {'ORT µs':>11}  case")
         print(*sorted(rows, key=lambda row: row.speed_up), sep="\n")
         mean = statistics.geometric_mean(row.speed_up for row in rows)
-        slow = sum(row.speed_up < LEAST_SPEED_UP for row in rows)
-        print(f"{len(rows)} cases, geometric mean {mean:.2f}, {slow} under {LEAST_SPEED_UP}")
+        slow = sum(row.speed_up < MIN_SPEED_UP for row in rows)
+        print(f"{len(rows)} cases, geometric mean {mean:.2f}, {slow} under {MIN_SPEED_UP}")
     missing = [] if arguments.pattern else untimed(rows)
     if missing:
         print("No case times", ", ".join(missing))

@@ -27,7 +27,7 @@ from tests.serve.harness import CREATE, DESTROY, EXECUTE, Server, frame, http_re
 from tests.serve.models import save, scaling, write_models
 
 # Between the second quarter of the run and the last.
-MOST_GROWTH_MIB = 10
+MAX_GROWTH_MIB = 10
 MIB = 1 << 20
 
 
@@ -214,7 +214,7 @@ def main():
     print(f"tiny served {requests:,.0f} requests in {runs:,.0f} runs")
     print("resident MiB by quarter:", quarters[:, 0].round(1), "open files:", quarters[:, 1])
     print(f"exit status {status}, {len(errors)} errors in the log", *errors[:5], sep="\n")
-    return int(bool(status or errors or quarters[3, 0] - quarters[1, 0] > MOST_GROWTH_MIB))
+    return int(bool(status or errors or quarters[3, 0] - quarters[1, 0] > MAX_GROWTH_MIB))
 
 
 if __name__ == "__main__":

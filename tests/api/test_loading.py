@@ -300,7 +300,7 @@ def test_loading_makes_one_copy_of_the_weights(tmp_path):
 
 @pytest.mark.parametrize("room, files", [(1 << 20, 1), (100, 2)])
 def test_the_saved_model_stands_alone(room, files, tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "MOST_INLINE_BYTES", room)
+    monkeypatch.setattr(writer, "MAX_INLINE_BYTES", room)
     WEIGHT.tofile(tmp_path / "w.bin")
     (tmp_path / "out").mkdir()
     options = onnxjit.SessionOptions(optimized_model_filepath=str(tmp_path / "out/m.onnx"))

@@ -12,7 +12,7 @@ import onnx
 from onnx import numpy_helper
 
 ONNX_VERSION = "1.24.0"
-LEAST_CASES = 2228
+MIN_CASES = 2228
 
 # For each kind of type: its message, and the conversions to and from that.
 _FORMATS = {
@@ -65,8 +65,8 @@ def generate():
     if onnx.__version__ != ONNX_VERSION:
         raise BrokenCorpus(f"onnx is {onnx.__version__}, and the corpus is {ONNX_VERSION}'s")
     cases = collect()
-    if len(cases) < LEAST_CASES:
-        raise BrokenCorpus(f"onnx made {len(cases)} cases, fewer than {LEAST_CASES}")
+    if len(cases) < MIN_CASES:
+        raise BrokenCorpus(f"onnx made {len(cases)} cases, fewer than {MIN_CASES}")
     return cases
 
 

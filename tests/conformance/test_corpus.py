@@ -48,7 +48,7 @@ def test_a_wrong_value_fails():
 
 
 @pytest.mark.parametrize(
-    "owner, name, value", [(onnx, "__version__", "1.23.0"), (corpus, "LEAST_CASES", 10**6)]
+    "owner, name, value", [(onnx, "__version__", "1.23.0"), (corpus, "MIN_CASES", 10**6)]
 )
 def test_another_corpus_is_refused(monkeypatch, owner, name, value):
     monkeypatch.setattr(owner, name, value)

@@ -11,7 +11,7 @@ from tests.support import assert_close, assert_like_onnxruntime, node_model, par
 
 SCHEMAS = older_versions.older_schemas()
 CASES = older_versions.by_operator(corpus.generate())
-MOST_CASES = 4
+MAX_CASES = 4
 
 # By "version case". In these, the second opinion departs from the specification.
 DEPARTURES = [
@@ -79,7 +79,7 @@ def test_cases_of_the_corpus(name):
             rtol = 2**-6 if "bf16" in cases[number].name else max(cases[number].rtol, 1e-3)
             atol = 1e-3 if schema.name == "DFT" else 1e-5
             judge.assert_matches(got, expected, rtol, atol, cases[number].name)
-            if (compared := compared + 1) == MOST_CASES:
+            if (compared := compared + 1) == MAX_CASES:
                 break
     assert compared, "no case was compared"
 

@@ -155,8 +155,8 @@ def test_ordinary_data_do_not_fall_back(data, weights, monkeypatch):
 
     def spoil_row(phase, row, *others):
         scale_row(phase, row, *others)
-        with phase.when(row[-paired.Note.IS_PAIRED].equals(0)):
-            row[-paired.Note.SCALE] = math.nan
+        with phase.if_then(row[-paired.RowField.IS_PAIRED].equals(0)):
+            row[-paired.RowField.SCALE] = math.nan
 
     monkeypatch.setattr(winograd_kernels._Results, "_convolve_directly", spoil_tile)
     monkeypatch.setattr(paired, "_scale_row", spoil_row)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnxjit.backends.cuda.kernels.phase import Phase
-from onnxjit.backends.cuda.kernels.reduce_loops import Rows
+from onnxjit.backends.cuda.kernels.reduce_loops import ReductionLoops
 from onnxjit.base.dtypes import INT32
 from tests.cuda.assembler import assemble
 from tests.cuda.emulator import SOURCES
@@ -39,14 +39,14 @@ def test_a_missing_barrier(monkeypatch):
 
 
 def test_a_read_past_the_end(emulated, monkeypatch):
-    at_step = Rows._at_step
+    at_step = ReductionLoops._at_step
 
     def one_further(rows, step):
         seat = at_step(rows, step)
         seat.index[rows._combined[0]] += 1
         return seat
 
-    monkeypatch.setattr(Rows, "_at_step", one_further)
+    monkeypatch.setattr(ReductionLoops, "_at_step", one_further)
     with pytest.raises(AssertionError, match="outside every buffer"):
         check_sum()
     emulated.mistakes.clear()
@@ -56,7 +56,7 @@ def test_a_thread_that_skips_a_shuffle(emulated, monkeypatch):
     exchange = Phase.exchange
 
     def exchange_twice_in_one_lane(phase, value, bit):
-        with phase.when(phase.thread.equals(3)):
+        with phase.if_then(phase.thread.equals(3)):
             exchange(phase, phase.constant(0, INT32), 1)
         return exchange(phase, value, bit)
 

@@ -280,7 +280,7 @@ def test_cudnn_is_asked_once_for_an_algorithm(emulated, search, asked):
 
 
 def test_a_batch_too_large_for_cudnn_is_split(emulated, monkeypatch):
-    monkeypatch.setattr(cudnn, "_MOST_ELEMENTS", 70)
+    monkeypatch.setattr(cudnn, "_MAX_ELEMENTS", 70)
     x = np.random.default_rng(0).normal(size=(3, 2, 4, 4)).astype(np.float32)
     [y] = gpu_session(CONVOLUTION[0]).run(None, {"x0": x})
     assert_close(y, np.einsum("nchw,fc->nfhw", x, W[:2, :2]))

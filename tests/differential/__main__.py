@@ -24,7 +24,7 @@ from tests.differential import builds, shrinking, trial
 from tests.differential.generator import generate
 
 # For one graph. The time is the processor's, so a busy machine does no harm.
-_MOST_SECONDS, _MOST_BYTES = 20, 3 << 30
+_MAX_SECONDS, _MAX_BYTES = 20, 3 << 30
 
 
 def _read(log):
@@ -43,12 +43,12 @@ def _work(attempt, seeds, log, progress):
     def announce(record, stage):
         progress[:] = json.dumps({**record, "stage": stage}).encode().ljust(len(progress))
 
-    resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
+    resource.setrlimit(resource.RLIMIT_DATA, (_MAX_BYTES, _MAX_BYTES))
     gc.freeze()
     gc.set_threshold(50_000)
     for seed in seeds:
         start = time.process_time()
-        signal.setitimer(signal.ITIMER_PROF, _MOST_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, _MAX_SECONDS)
         announce({"seed": seed}, "the generator")
         record = attempt(seed, announce)
         _append(log, {**record, "seconds": round(time.process_time() - start, 4)})

@@ -25,7 +25,7 @@ import numpy as np
 
 from onnxjit.base.dtypes import INT64
 from onnxjit.runtime import memory, native
-from onnxjit.runtime.abi import SEAT_BYTES, STEP_FIELDS, Context, Opcode, Table
+from onnxjit.runtime.abi import COMMAND_FIELDS, WORKER_SLOT_BYTES, CallContext, Opcode, PlanHeader
 from onnxjit.runtime.linker import Linker
 from onnxjit.runtime.plan import Control, Launch
 
@@ -125,8 +125,8 @@ class _Seats:
             word[0] = side
         for piece in self._pieces:
             (piece[-_FILLED_BYTES:] if side else piece[:_FILLED_BYTES])[:] = _FILLERS[side]
-        context[Context.SEATS] = memory.address(self._block) + PAGE - SEAT_BYTES
-        context[Context.SEAT_STRIDE], context[Context.THREADS] = self.STRIDE, self.count
+        context[CallContext.SEATS] = memory.address(self._block) + PAGE - WORKER_SLOT_BYTES
+        context[CallContext.SEAT_STRIDE], context[CallContext.THREADS] = self.STRIDE, self.count
 
 
 class _Run:
@@ -146,8 +146,8 @@ class _Run:
         return self._kept_seats[key]
 
     def move_buffers(self, address):
-        plan, context = self.plan, _view(address, max(Context) + 1, np.int64)
-        frame = _view(int(context[Context.FRAME]), len(plan.frame), np.int64)
+        plan, context = self.plan, _view(address, max(CallContext) + 1, np.int64)
+        frame = _view(int(context[CallContext.FRAME]), len(plan.frame), np.int64)
         # The launcher has put addresses in place of the scratch sizes, so compute those again.
         sizes = frame.copy()
         sizes[plan.scratch] = [plan.frame[cell] for cell in plan.scratch]
@@ -173,7 +173,7 @@ class _Run:
             home = int(frame[port.cell])
             move(port.cell, size_of(port), is_read=False)
             outputs.append((home, buffers[-1]))
-        threads = int(context[Context.THREAD_LIMIT]) if address == self.root else 1
+        threads = int(context[CallContext.THREAD_LIMIT]) if address == self.root else 1
         self._seats(address, threads).install(context, self.side)
         if threads > 1:
             launches = (step for step in plan.steps if isinstance(step, Launch))
@@ -193,7 +193,7 @@ def _register(context, *_):
 
 def _as_kernel(method):
     def kernel(context, *_):
-        run = _runs[int(_view(context, max(Context) + 1, np.int64)[Context.ROOT])]
+        run = _runs[int(_view(context, max(CallContext) + 1, np.int64)[CallContext.ROOT])]
         try:
             method(run, context)
         except Exception as error:  # It cannot pass through generated code.
@@ -232,11 +232,11 @@ def _link(link, linker, plan):
     with mock.patch.object(native.Launcher, "bind", note_table):
         linked = link(linker, plan)
     [table], enter = tables, linked.enter
-    rows = _view(int(table[Table.STEPS]), len(plan.steps) * STEP_FIELDS, np.int64)
+    rows = _view(int(table[PlanHeader.STEPS]), len(plan.steps) * COMMAND_FIELDS, np.int64)
     added = [row for row, step in enumerate(plan.steps) if step is plan.steps[0]]
     for row, kernel in zip(added, _ADDED, strict=True):
-        rows.reshape(-1, STEP_FIELDS)[row, 1] = ctypes.cast(kernel, ctypes.c_void_p).value
-    sizes_function = _SIZES(int(table[Table.SIZES]))
+        rows.reshape(-1, COMMAND_FIELDS)[row, 1] = ctypes.cast(kernel, ctypes.c_void_p).value
+    sizes_function = _SIZES(int(table[PlanHeader.SIZES]))
 
     def enter_twice(*arguments):
         both = []

@@ -20,7 +20,7 @@ from tests.differential.specification import Undefined
 
 CALLS = 200
 # For each place in a graph where compiled code starts.
-MOST_COMPILATIONS = 4
+MAX_COMPILATIONS = 4
 
 
 class VariedGraph(Graph):
@@ -164,7 +164,7 @@ def run(case):
 def fault(seed, calls=CALLS):
     """Describe what is wrong with the graph of a seed, or return None."""
     wrong, counts = run(generate(seed, calls))
-    if not wrong and max(counts.values(), default=0) > MOST_COMPILATIONS:
+    if not wrong and max(counts.values(), default=0) > MAX_COMPILATIONS:
         return f"compilations by place: {dict(counts)}"
     return wrong
 

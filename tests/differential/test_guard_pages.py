@@ -110,7 +110,7 @@ def test_a_large_batch_still_runs_in_parts(threads):
 def test_a_part_cannot_read_the_rows_before_its_own(rows, outcome):
     def act(phase, anchor):
         left = phase.buffer(TARGET + 1)
-        with phase.when(left[0].differs(0.0)):
+        with phase.if_then(left[0].not_equals(0.0)):
             phase.memory(left.dtype, 2)[1] = left[-1] + 1
 
     def run():

@@ -252,11 +252,12 @@ def test_the_key_follows_our_code_however_it_is_installed(tmp_path, form):
 
     def describe(name, kernels):
         root = tmp_path / name
-        (root / "package/api").mkdir(parents=True)
+        (root / "package/engine/cache").mkdir(parents=True)
         sources = {
             "__init__.py": "",
             "kernels.py": kernels,
-            "api/__init__.py": "",
+            "engine/__init__.py": "",
+            "engine/cache/__init__.py": "",
             "engine/cache/environment.py": Path(environment.__file__).read_text(),
         }
         for relative, text in sources.items():
@@ -269,7 +270,7 @@ def test_the_key_follows_our_code_however_it_is_installed(tmp_path, form):
             with zipfile.ZipFile(f"{root}.zip", "w") as archive:
                 for file in files(root):
                     archive.write(file, file.relative_to(root))
-        program = "from package.api import environment; print(environment.describe())"
+        program = "from package.engine.cache import environment; print(environment.describe())"
         variables = {**os.environ, "PYTHONPATH": f"{root}.zip" if "zip" in form else str(root)}
         return subprocess.check_output([sys.executable, "-c", program], env=variables)
 

@@ -185,7 +185,7 @@ def test_a_step_on_strings_is_traced_once_for_each_shape(monkeypatch):
 
 
 def test_plans_are_bounded(monkeypatch):
-    monkeypatch.setattr(engine, "MOST_PLANS", 2)
+    monkeypatch.setattr(engine, "MAX_PLANS", 2)
     model = parse("g (float[2, 3] x, int64[1] axes) => (float[] y) { y = Unsqueeze(x, axes) }")
     feeds = [{"x": X, "axes": np.array([axis])} for axis in (0, 1, 2, 2, 0)]
     session = assert_like_onnxruntime(model, *feeds)

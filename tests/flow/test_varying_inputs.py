@@ -299,8 +299,8 @@ def test_steps_that_vary_are_cut_apart():
 
 
 def test_a_step_in_python_is_not_traced_for_every_shape(random, monkeypatch):
-    plans, plan = [], jit.Planner.plan
-    monkeypatch.setattr(jit.Planner, "plan", lambda *x: plans.append(1) or plan(*x))
+    plans, plan = [], jit.Jit.plan
+    monkeypatch.setattr(jit.Jit, "plan", lambda *x: plans.append(1) or plan(*x))
     model = parse("""g (float[a, b, c] x, int64[n] axes) => (float[] y) {
         y = ReduceSum(x, axes) }""")
     choices = itertools.cycle([[0], [1], [2], [0, 1], [1, 2], [0, 1, 2]])

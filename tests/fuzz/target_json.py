@@ -9,7 +9,7 @@ import numpy as np
 from onnxjit import ValueType
 from onnxjit.base import dtypes
 from onnxjit.serve.errors import RequestError
-from onnxjit.serve.json.parse import MOST_DEPTH, parse_tensors
+from onnxjit.serve.json.parse import MAX_DEPTH, parse_tensors
 from onnxjit.serve.json.tensors import decode_inputs
 from tests.fuzz.mutations import mutate
 
@@ -62,7 +62,7 @@ def read_document(body):
 
     hooks = {"parse_float": finite, "parse_constant": finite, "parse_int": integer}
     document = json.loads(body.decode("utf-8-sig"), object_pairs_hook=members, **hooks)
-    if depth(document) > MOST_DEPTH:
+    if depth(document) > MAX_DEPTH:
         raise ValueError("too deep")
     return document
 

@@ -22,9 +22,9 @@ from tests.fuzz.mutations import mutate
 from tests.reliability.limits import memory_cap
 
 QUICK_CASES = 300
-_MOST_SECONDS = 10  # Of processor time, for a load and a run.
+_MAX_SECONDS = 10  # Of processor time, for a load and a run.
 _RUN_SECONDS = 2
-_MOST_FED_ELEMENTS = 1 << 20
+_MAX_FED_ELEMENTS = 1 << 20
 
 _IMPORTS = 'opset_import: ["": 21, "local": 1]'
 # What the corpus lacks: functions, nested subgraphs, and every way of storing a weight.
@@ -85,7 +85,7 @@ def start():
                 path.write_bytes(model.SerializeToString())
             started = time.process_time()
             outcome = _try(path, feed)
-            assert time.process_time() - started < _MOST_SECONDS
+            assert time.process_time() - started < _MAX_SECONDS
             return outcome
 
         yield check
@@ -119,6 +119,6 @@ def _value(declared, original):
             return original
     if kind.kind == "seq":
         return original if isinstance(original, list) else []
-    if math.prod(filter(None, shape)) > _MOST_FED_ELEMENTS or len(shape) > 32:
+    if math.prod(filter(None, shape)) > _MAX_FED_ELEMENTS or len(shape) > 32:
         raise onnxjit.InvalidArgument("too large to feed")
     return sample(kind, shape, np.random.default_rng(0))

@@ -84,7 +84,7 @@ def test_a_graph_may_be_longer_than_the_recursion_limit(build):
 
 
 def test_dropped_plans_and_sessions_free_their_constants(monkeypatch):
-    monkeypatch.setattr(engine, "MOST_PLANS", 1)
+    monkeypatch.setattr(engine, "MAX_PLANS", 1)
     model = parse("""g (float[1, 1, 8, 8] x, float[4] scales) => (float[] y) {
         y = Resize<mode = "linear">(x, "", scales) }""")
     session, constants = onnxjit.InferenceSession(model), []

@@ -17,7 +17,7 @@ from onnxjit.frontend.program.builder import flatten
 from onnxjit.ir.dims import Symbol
 from onnxjit.ir.primitives import leaves
 from onnxjit.ir.tensor import Primitive, Role, node
-from onnxjit.passes.analysis.batch_independence import RowProof, RowsInteract
+from onnxjit.passes.analysis.batch_independence import IndependenceProof, SamplesInteract
 from onnxjit.passes.analysis.call_merging import analyze_batching
 from tests.support import assert_close, parse, run_onnxruntime
 
@@ -201,8 +201,10 @@ def test_reasons(text, reason):
 def test_a_primitive_without_a_rule_is_refused():
     rows = Symbol("rows", hint=7)
     x = leaves.placeholder(FLOAT32, (rows.dim, 4), "x")
-    with pytest.raises(RowsInteract, match="uses novel"):
-        RowProof(rows).follow([node(Primitive("novel", Role.ANCHOR), [x], x.dtype, x.shape)])
+    with pytest.raises(SamplesInteract, match="uses novel"):
+        IndependenceProof(rows).follow(
+            [node(Primitive("novel", Role.ANCHOR), [x], x.dtype, x.shape)]
+        )
 
 
 @pytest.mark.parametrize(

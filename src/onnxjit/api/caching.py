@@ -18,7 +18,7 @@ from onnxjit.base.signature import Signature
 from onnxjit.engine.cache import environment
 from onnxjit.engine.cache.records import digest
 from onnxjit.engine.cache.store import FROM_MEMORY, Cache, Entry
-from onnxjit.engine.segments import Call, Outline, Stage
+from onnxjit.engine.segments import HostCall, Outline, Segment
 from onnxjit.frontend.extensions import Extensions
 from onnxjit.frontend.load.graph import Model
 from onnxjit.frontend.load.storage import INLINE, Storage
@@ -79,7 +79,7 @@ class CachedModel:
     def read_head(self) -> tuple[Signature, Outline] | None:
         return self._entry.read_one("head")
 
-    def read_stages(self) -> list[Stage]:
+    def read_stages(self) -> list[Segment]:
         return [*filter(None, map(self._entry.read, self._entry.names("stage")))]
 
     def read_model(self) -> Model | None:
@@ -98,7 +98,7 @@ class CachedModel:
         storage.check_unchanged()
 
     def write(
-        self, model: Model, signature: Signature, outline: Outline, stages: Iterable[Stage]
+        self, model: Model, signature: Signature, outline: Outline, stages: Iterable[Segment]
     ) -> bool:
         if not (self._is_writable and self._entry.write("model", model)):
             return False
@@ -107,10 +107,10 @@ class CachedModel:
         # Last, since it is what makes a start warm.
         return self._entry.write("head", (signature, outline))
 
-    def write_stage(self, stage: Stage) -> None:
+    def write_stage(self, stage: Segment) -> None:
         if not self._is_writable:
             return
-        if isinstance(stage, Call) and stage.function:
+        if isinstance(stage, HostCall) and stage.function:
             if stage.recipe is None:
                 return
             stage = dataclasses.replace(stage, function=None)

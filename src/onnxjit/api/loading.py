@@ -29,11 +29,11 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
     from onnxjit.api.session import InferenceSession
-    from onnxjit.engine.jit import Planner
+    from onnxjit.engine.jit import Jit
     from onnxjit.frontend.load.graph import Model
 
 _PRECISIONS = ("float32", "bfloat16")
-_MOST_VARIANTS = 8  # Sets of overridden initializers.
+_MAX_VARIANTS = 8  # Sets of overridden initializers.
 
 
 class LoadedModel:
@@ -119,7 +119,7 @@ class LoadedModel:
             with progress.compiling():
                 runner = self._runner_without(names)
                 variants = [*self._overridden.items(), (names, runner)]
-                self._overridden = dict(variants[-_MOST_VARIANTS:])
+                self._overridden = dict(variants[-_MAX_VARIANTS:])
         return runner
 
     @forking.postponed()
@@ -133,8 +133,8 @@ class LoadedModel:
     def runners(self) -> list[Runner]:
         return [self.runner, *self._overridden.values()]
 
-    def _make_planner(self, model: Model) -> Planner:
-        from onnxjit.engine.jit import Planner
+    def _make_planner(self, model: Model) -> Jit:
+        from onnxjit.engine.jit import Jit
         from onnxjit.frontend.program.builder import flatten
 
         entries = self._options.config
@@ -143,10 +143,10 @@ class LoadedModel:
         if entries.is_on(config.IN_CHILD) and not program.is_extended:
             from onnxjit.engine.compile_process import ChildCompiler
 
-            return Planner(program, ChildCompiler(model, self._settings, entries))
+            return Jit(program, ChildCompiler(model, self._settings, entries))
         from onnxjit.engine.compiling import RegionCompiler
 
-        return Planner(program, RegionCompiler(program, self._settings))
+        return Jit(program, RegionCompiler(program, self._settings))
 
     def _compile(self, model: Model) -> Engine:
         planner = self._make_planner(model)
@@ -160,7 +160,7 @@ class LoadedModel:
             log(Severity.WARNING, message, self._options.log_severity_level, self._options.logid)
         return engine
 
-    def _refuse_fallback(self, planner: Planner) -> None:
+    def _refuse_fallback(self, planner: Jit) -> None:
         if self._options.config.is_on(config.NO_FALLBACK) and (nodes := _on_cpu(planner)):
             node = nodes[0].node
             raise Fail(f'{config.NO_FALLBACK} is set, and node "{node}" would run on the CPU')
@@ -182,7 +182,7 @@ def model_paths(session: InferenceSession) -> list[str]:
     return session._loaded.paths
 
 
-def _on_cpu(planner: Planner) -> list[Placement]:
+def _on_cpu(planner: Jit) -> list[Placement]:
     placements = planner.placements()
     return [x for x in placements if x.provider == CPU and x.mode in ("compiled", "host")]
 
@@ -192,7 +192,7 @@ def _settings(options: SessionOptions) -> Settings:
     if options.precision not in _PRECISIONS:
         raise InvalidArgument(f"precision is one of {_PRECISIONS}, not {options.precision!r}")
     return Settings(
-        threads=min(threads, thread_pool.MOST_THREADS)
+        threads=min(threads, thread_pool.MAX_THREADS)
         if threads > 0
         else thread_pool.available_cores(),
         optimize=options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,

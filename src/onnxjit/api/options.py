@@ -167,7 +167,7 @@ class RunOptions:
 
     @terminate.setter
     def terminate(self, value: bool) -> None:
-        with forking.BRIEF:
+        with forking.FORK_LOCK:
             self._terminate = bool(value)
             for workspace in self._running if value else ():
                 workspace.cancel()
@@ -182,14 +182,14 @@ class RunOptions:
     def watching(self, workspace: Workspace) -> Iterator[None]:
         """Let `terminate` reach `workspace`, which is unharmed unless this raises."""
         try:
-            with forking.BRIEF:
+            with forking.FORK_LOCK:
                 self._running.add(workspace)
                 if self._terminate:
                     workspace.cancel()
             workspace.check_running()
             yield
         finally:
-            with forking.BRIEF:
+            with forking.FORK_LOCK:
                 self._running.discard(workspace)
         workspace.check_running()
 

@@ -18,13 +18,13 @@ from onnxjit.base.dtypes import Array
 from onnxjit.base.errors import Fail
 from onnxjit.frontend.extensions import CPU, CUDA
 from onnxjit.runtime import memory
-from onnxjit.runtime.abi import PROFILE_FIELDS, Context
+from onnxjit.runtime.abi import PROFILE_FIELDS, CallContext
 from onnxjit.runtime.linker import LinkedPlan
 from onnxjit.runtime.plan import Launch
 from onnxjit.runtime.workspace import Workspace
 
 # Later events are dropped, so that a profile that is never ended cannot fill the memory.
-_MOST_EVENTS = 1_000_000
+_MAX_EVENTS = 1_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +54,7 @@ class Profiler:
         return time.perf_counter_ns() - self._origin
 
     def record(self, event: Event) -> None:
-        if self.active and len(self.events) < _MOST_EVENTS:
+        if self.active and len(self.events) < _MAX_EVENTS:
             self.events.append(event)
 
     @contextmanager
@@ -85,12 +85,12 @@ class ProfilingWorkspace(Workspace):
     def call(self, linked: LinkedPlan, arrays: Sequence[Any]) -> list[Array] | None:
         steps = linked.plan.steps
         counters = np.zeros((len(steps), PROFILE_FIELDS), np.int64)
-        self.context[Context.PROFILE] = memory.address(counters)
+        self.context[CallContext.PROFILE] = memory.address(counters)
         start, thread = self.profiler.now(), threading.get_native_id()
         try:
             results = super().call(linked, arrays)
         finally:
-            self.context[Context.PROFILE] = 0
+            self.context[CallContext.PROFILE] = 0
         for number, (duration, launches, operations) in enumerate(counters.tolist()):
             if launches and isinstance(step := steps[number], Launch):
                 self.profiler.record(

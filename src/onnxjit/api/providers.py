@@ -51,9 +51,9 @@ def _make_cuda(given: Mapping[str, str], options: SessionOptions) -> Provider:
 
 def why_cuda_is_unavailable() -> str | None:
     """What this machine lacks for CUDAExecutionProvider, or None if a session can ask for it."""
-    from onnxjit.backends.cuda.availability import obstacle
+    from onnxjit.backends.cuda.availability import unavailable_reason
 
-    error = None if CUDA in _REGISTERED else obstacle()
+    error = None if CUDA in _REGISTERED else unavailable_reason()
     return error.detail if error else None
 
 
@@ -91,11 +91,11 @@ def choose(
 
 def _take_cuda(given: Mapping[str, str], *, is_alone: bool) -> dict[str, str] | None:
     """Whoever has installed the extra and lists nothing else wants a GPU or an error."""
-    from onnxjit.backends.cuda.availability import obstacle
+    from onnxjit.backends.cuda.availability import unavailable_reason
     from onnxjit.backends.cuda.device.driver import NotInstalled
     from onnxjit.backends.cuda.options import Options
 
-    error = obstacle()
+    error = unavailable_reason()
     if error is None:
         return {**given, **Options.read(given).as_text()}
     if is_alone and not isinstance(error, NotInstalled):

@@ -22,7 +22,7 @@ Bound = Mapping[int, Destination]  # By the number of the output.
 _SHRINK = "memory.enable_memory_arena_shrinkage"
 
 
-class Shortcut(NamedTuple):
+class FastPath(NamedTuple):
     """A plan that reads every input. Its native guards admit only valid feeds."""
 
     linked: LinkedPlan
@@ -117,7 +117,7 @@ class Runner:
         found = map(self._shortcut, self.engine.regions.get(0, ()))
         self._shortcuts = [shortcut for shortcut in found if shortcut and not self._profiler]
 
-    def _shortcut(self, entry: LinkedRegion) -> Shortcut | None:
+    def _shortcut(self, entry: LinkedRegion) -> FastPath | None:
         (region, linked), outline = entry, self.engine.outline
         inputs: dict[int | None, ValueInfo] = {slot: value for value, slot in outline.inputs}
         outputs = outline.outputs
@@ -129,6 +129,6 @@ class Runner:
                 return None  # A scalar that was fed as [1]: the plan may admit other lengths.
         names = [inputs[slot].name for slot in region.inputs]
         if region.following != outline.end:
-            return Shortcut(linked, names, None, region)
+            return FastPath(linked, names, None, region)
         order = [region.outputs.index(slot) for slot in outputs]
-        return Shortcut(linked, names, None if order == sorted(order) else order)
+        return FastPath(linked, names, None if order == sorted(order) else order)

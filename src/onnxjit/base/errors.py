@@ -99,12 +99,12 @@ def translated(error: Exception) -> OnnxJitError:
     return RuntimeException(f"{type(error).__name__}: {error}")
 
 
-class Detour(Exception):
+class Bailout(Exception):
     """No error: tells a caller within the compiler to go another way."""
 
 
 @contextmanager
-def naming(place: object = None) -> Iterator[None]:
+def error_context(place: object = None) -> Iterator[None]:
     """Make one of our errors of whatever goes wrong within, and name `place` in it.
 
     An interruption, such as the exception of a signal handler, comes out as itself.
@@ -112,7 +112,7 @@ def naming(place: object = None) -> Iterator[None]:
     try:
         with rescuing():
             yield
-    except Detour:
+    except Bailout:
         raise
     except Exception as error:
         let_through(error)

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 # For sections of a few instructions. Re-entrant, since a signal handler may start another.
-BRIEF = threading.RLock()
+FORK_LOCK = threading.RLock()
 
-_held_across: list[threading.RLock] = [BRIEF]
+_held_across: list[threading.RLock] = [FORK_LOCK]
 _changed = threading.Condition()
 _inside: list[int] = []  # Threads, once for each level of `postponed`.
 _forking: list[int] = []

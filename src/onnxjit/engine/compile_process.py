@@ -26,10 +26,10 @@ from onnxjit.base.interruptions import is_interruption
 from onnxjit.base.processes import Child
 from onnxjit.base.settings import Settings
 from onnxjit.engine.cache.records import Record, Writer
-from onnxjit.engine.segments import Stage
+from onnxjit.engine.segments import Segment
 from onnxjit.frontend.load.graph import Model
-from onnxjit.frontend.trace.hints import Declined, Deferred, Guess, Request
-from onnxjit.ir.analysis.shape_values import MOST_ELEMENTS
+from onnxjit.frontend.trace.hints import CompileRequest, Deferred, NeedsHost, TensorSpec
+from onnxjit.ir.analysis.shape_values import MAX_ELEMENTS
 from onnxjit.runtime import memory
 from onnxjit.runtime.abi import ALIGNMENT
 
@@ -49,7 +49,7 @@ class ChildCompiler:
         self._task = model, settings, dict(config)
         self._blobs: dict[str, Array] = {}  # So that plans share their weights.
 
-    def __call__(self, request: Request) -> Stage | Declined:
+    def __call__(self, request: CompileRequest) -> Segment | NeedsHost:
         values = {slot: _summary(value) for slot, value in request.values.items()}
         request = dataclasses.replace(request, values=values, facts=dict(request.facts))
         answer = None
@@ -60,7 +60,7 @@ class ChildCompiler:
             raise error(detail)
         return answer
 
-    def _ask(self, request: Request) -> Any:
+    def _ask(self, request: CompileRequest) -> Any:
         """Returns None if a child from an earlier request is gone: idle, or killed meanwhile."""
         own = _IDLE.pop(self, None)
         child, is_new = (own, False) if own else _find_child()
@@ -95,13 +95,13 @@ def _find_child() -> tuple[Child, bool]:
         raise EngineError(f"cannot start the compiler's process: {error}") from None
 
 
-def _summary(value: Any) -> Array | Guess | None:
+def _summary(value: Any) -> Array | TensorSpec | None:
     """As much of a value as a trace can look at."""
     if not isinstance(value, np.ndarray):
-        return value if isinstance(value, Guess) else None
-    if value.size <= MOST_ELEMENTS and not value.dtype.hasobject:
+        return value if isinstance(value, TensorSpec) else None
+    if value.size <= MAX_ELEMENTS and not value.dtype.hasobject:
         return value
-    return Guess(dtypes.from_numpy(value.dtype), value.shape)
+    return TensorSpec(dtypes.from_numpy(value.dtype), value.shape)
 
 
 def _send(stream: IO[bytes], value: Any, known: Container[str] = ()) -> dict[str, Array]:
@@ -139,7 +139,7 @@ def _serve() -> None:
     with contextlib.suppress(queue.Empty, BrokenPipeError):
         request = requests.get()
         while True:
-            if not isinstance(request, Request):
+            if not isinstance(request, CompileRequest):
                 model, settings, config = request
                 known = set(requests.get())
                 compile_region = RegionCompiler(flatten(model, None, config), settings)

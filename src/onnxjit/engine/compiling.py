@@ -11,11 +11,11 @@ from typing import Any
 from onnxjit.backends.cpu.compiler import Compiler
 from onnxjit.base.settings import Settings
 from onnxjit.engine.providers import compile_for_provider
-from onnxjit.engine.segments import Call, CompiledRegion, DeviceRegion, Stage
+from onnxjit.engine.segments import CompiledRegion, DeviceRegion, HostCall, Segment
 from onnxjit.frontend.extensions import DeviceProvider
 from onnxjit.frontend.program.instructions import Program
 from onnxjit.frontend.trace import tracer
-from onnxjit.frontend.trace.hints import Declined, Guess, Request
+from onnxjit.frontend.trace.hints import CompileRequest, NeedsHost, TensorSpec
 from onnxjit.ir.primitives.views import hints
 
 # The compiler holds the GIL anyway, and its caches are shared by all sessions.
@@ -39,10 +39,10 @@ class RegionCompiler:
         self._program = program
         self._compiler = Compiler(settings)
 
-    def __call__(self, request: Request) -> Stage | Declined:
+    def __call__(self, request: CompileRequest) -> Segment | NeedsHost:
         with _COMPILING, _collecting_rarely():
             trace = tracer.trace(self._program, request)
-            if isinstance(trace, Declined):
+            if isinstance(trace, NeedsHost):
                 return trace
             outputs = zip(trace.outputs, trace.region.outputs, strict=True)
             fields: dict[str, Any] = {
@@ -53,12 +53,12 @@ class RegionCompiler:
                 "fractions": trace.fractions,
                 "facts": trace.facts,
                 "answers": trace.answers,
-                "guesses": {slot: Guess(x.dtype, hints(x.shape)) for slot, x in outputs},
+                "guesses": {slot: TensorSpec(x.dtype, hints(x.shape)) for slot, x in outputs},
             }
             if isinstance(device := trace.provider, DeviceProvider):
                 run = device.compile(trace.region)
                 return DeviceRegion(region=trace.region, function=run, origin=device.name, **fields)
             if trace.provider:
                 function = compile_for_provider(trace.provider, trace.region)
-                return Call(function=function, origin=trace.provider.name, **fields)
+                return HostCall(function=function, origin=trace.provider.name, **fields)
             return CompiledRegion(plan=self._compiler.compile(trace.region), **fields)

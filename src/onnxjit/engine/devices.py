@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from onnxjit.engine.providers import match_sizes
-from onnxjit.engine.segment_functions import Run, Values
+from onnxjit.engine.segment_functions import SegmentFunction, Values
 from onnxjit.engine.segments import DeviceRegion
-from onnxjit.ir.analysis.shape_values import MOST_ELEMENTS
+from onnxjit.ir.analysis.shape_values import MAX_ELEMENTS
 from onnxjit.ir.dims import Symbol
 from onnxjit.runtime.devices import Destination, DeviceArray, Slots
 from onnxjit.runtime.workspace import Workspace
 
-_MOST_SHAPES = 256
+_MAX_SHAPES = 256
 
 
-def link_device(stage: DeviceRegion, exported: Container[int | None]) -> Run:
+def link_device(stage: DeviceRegion, exported: Container[int | None]) -> SegmentFunction:
     """Results in the `exported` slots go to the caller, on the host unless they are bound."""
     region, outputs = stage.region, stage.outputs
     nodes = tuple(dict.fromkeys(node.origin for node in region.nodes))
@@ -36,13 +36,12 @@ def link_device(stage: DeviceRegion, exported: Container[int | None]) -> Run:
             return None
         pairs = zip(arrays, is_read, strict=True)
         key = tuple(
-            (x.dtype, x.shape, read and x.size <= MOST_ELEMENTS and x.tobytes())
-            for x, read in pairs
+            (x.dtype, x.shape, read and x.size <= MAX_ELEMENTS and x.tobytes()) for x, read in pairs
         )
         try:
             sizes = matches[key]
         except KeyError:
-            if len(matches) >= _MOST_SHAPES:
+            if len(matches) >= _MAX_SHAPES:
                 matches.clear()
             sizes = matches[key] = match_sizes(region, arrays)
         if sizes is None:

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from onnxjit.base import forking, progress
 from onnxjit.base.settings import Settings
 from onnxjit.engine import segment_functions
-from onnxjit.engine.segment_functions import Run, Values
-from onnxjit.engine.segments import CompiledRegion, DeviceRegion, Outline, Stage
+from onnxjit.engine.segment_functions import SegmentFunction, Values
+from onnxjit.engine.segments import CompiledRegion, DeviceRegion, Outline, Segment
 from onnxjit.runtime.linker import LinkedPlan, Linker
 from onnxjit.runtime.workspace import Workspace
 
 if TYPE_CHECKING:
-    from onnxjit.engine.jit import Planner
+    from onnxjit.engine.jit import Jit
 
 # For each place where a stage starts. The one that is tried last is dropped first.
-MOST_PLANS = 32
+MAX_PLANS = 32
 _COMPILED = (CompiledRegion, DeviceRegion)
 
 
@@ -34,17 +34,17 @@ class Engine:
         self,
         outline: Outline,
         settings: Settings,
-        make_planner: Callable[[], Planner],
-        known: Iterable[Stage] = (),
+        make_planner: Callable[[], Jit],
+        known: Iterable[Segment] = (),
     ) -> None:
         self.outline = outline
         self.compilations = 0
-        self.stages: dict[int, list[Stage]] = {}
+        self.stages: dict[int, list[Segment]] = {}
         self.regions: dict[int, list[LinkedRegion]] = {}
-        self._runs: dict[int, list[Run]] = {}
-        self.keep: Callable[[Stage], None] = lambda _: None
+        self._runs: dict[int, list[SegmentFunction]] = {}
+        self.keep: Callable[[Segment], None] = lambda _: None
         self._make_planner = make_planner
-        self._planner: Planner | None = None
+        self._planner: Jit | None = None
         self._linker = Linker(settings.threads)
         self._exported = frozenset(outline.outputs)
         self._lock = threading.RLock()
@@ -52,7 +52,7 @@ class Engine:
             self._add(stage)
 
     @property
-    def planner(self) -> Planner:
+    def planner(self) -> Jit:
         with forking.postponed(), self._lock:
             if self._planner is None:
                 self._planner = self._make_planner()
@@ -86,7 +86,7 @@ class Engine:
         return [values.pop(slot) for slot in self.outline.outputs]
 
     def _run_new(
-        self, position: int, tried: list[Run], values: Values, workspace: Workspace
+        self, position: int, tried: list[SegmentFunction], values: Values, workspace: Workspace
     ) -> int:
         workspace.check_running()
         with progress.compiling(), forking.postponed(), self._lock:
@@ -97,16 +97,16 @@ class Engine:
         assert following is not None, "a plan refused the inputs that it was traced with"
         return following
 
-    def _adopt(self, stage: Stage) -> Run:
+    def _adopt(self, stage: Segment) -> SegmentFunction:
         run = self._add(stage)
         self.compilations += isinstance(stage, _COMPILED)
         self.keep(stage)
         return run
 
-    def _add(self, stage: Stage) -> Run:
+    def _add(self, stage: Segment) -> SegmentFunction:
         """Lists are replaced, never changed, since running calls read them without the lock."""
         position = stage.position
-        stages = [stage, *self.stages.get(position, ())][:MOST_PLANS]
+        stages = [stage, *self.stages.get(position, ())][:MAX_PLANS]
         regions = [each for each in self.regions.get(position, ()) if each.stage in stages]
         if isinstance(stage, CompiledRegion):
             linked = self._linker.link(stage.plan)
@@ -127,9 +127,9 @@ class Engine:
         return run
 
 
-def _breadth(stage: Stage) -> tuple[bool, int]:
+def _breadth(stage: Segment) -> tuple[bool, int]:
     """A stage that serves more inputs is slower, so it must not hide the others."""
     return not isinstance(stage, _COMPILED), stage.generality
 
 
-_NONE: list[Run] = []
+_NONE: list[SegmentFunction] = []

@@ -21,9 +21,9 @@ from onnxjit.ir.evaluator import evaluate
 from onnxjit.ir.primitives import leaves
 from onnxjit.runtime.readings import Reading
 
-_MOST_GRAPHS = 64
+_MAX_GRAPHS = 64
 # Beyond these sizes, the time to evaluate a graph is small beside that of moving the strings.
-_MOST_STRINGS, _MOST_OTHER_BYTES = 1 << 13, 256
+_MAX_STRINGS, _MAX_OTHER_BYTES = 1 << 13, 256
 
 
 class _Source:
@@ -58,9 +58,9 @@ def _count_moved(inputs: Sequence[Array | None]) -> int:
     for number, x in enumerate(inputs):
         if x is not None and x.dtype.hasobject and number == count:
             count, total = count + 1, total + x.size
-        elif x is None or x.dtype.kind != "i" or x.nbytes > _MOST_OTHER_BYTES:
+        elif x is None or x.dtype.kind != "i" or x.nbytes > _MAX_OTHER_BYTES:
             return 0
-    return count if total <= _MOST_STRINGS else 0
+    return count if total <= _MAX_STRINGS else 0
 
 
 class Interpreter:
@@ -83,7 +83,7 @@ class Interpreter:
         try:
             moves = self._moves[key]
         except KeyError:
-            if len(self._moves) >= _MOST_GRAPHS:
+            if len(self._moves) >= _MAX_GRAPHS:
                 self._moves.clear()
             moves = self._moves[key] = self._find_moves(strings, others)
         if moves is None:
@@ -130,7 +130,7 @@ class Interpreter:
         exact = {n: each.read_exactly().tolist() for n, each in sources.items() if each.is_read}
         for source in sources.values():
             source.array = None
-        if len(self._graphs) >= _MOST_GRAPHS:
+        if len(self._graphs) >= _MAX_GRAPHS:
             self._graphs.clear()
         graph = self._graphs[key] = _Graph(tensors, results, exact)
         return graph

@@ -15,22 +15,22 @@ from onnxjit.base.errors import (
     InvalidGraph,
     OnnxJitError,
     Unsupported,
-    naming,
+    error_context,
 )
 from onnxjit.engine.host_eval import Interpreter
 from onnxjit.engine.segment_functions import shapes_of
-from onnxjit.engine.segments import Branch, Call, Outline, Stage
+from onnxjit.engine.segments import Branch, HostCall, Outline, Segment
 from onnxjit.frontend.extensions import CPU, Placement
-from onnxjit.frontend.program.instructions import Apply, Jump, Loop, Move, Program, Step
+from onnxjit.frontend.program.instructions import Apply, Instruction, Jump, Loop, Move, Program
 from onnxjit.frontend.trace.hints import (
-    MOST_VALUES,
-    Declined,
+    MAX_VALUES,
+    CompileRequest,
     Deferred,
-    Fact,
     Generality,
-    Guess,
+    NeedsHost,
     Question,
-    Request,
+    ShapeHint,
+    TensorSpec,
 )
 from onnxjit.ir.evaluator import evaluate
 from onnxjit.runtime.values import in_native_form
@@ -43,52 +43,58 @@ _SPECIAL_PLANS = 2
 # Past this many, the steps that vary are cut apart: n of them could need 2**n plans together.
 _WHOLE_PLANS = 4
 # A step that so many sets of shapes have sent to Python stays there, and is not traced for each.
-_MOST_DECLINED_SHAPES = 8
+_MAX_DECLINED_SHAPES = 8
 
 
-class Planner:
-    def __init__(self, program: Program, compile_region: Callable[[Request], Stage | Declined]):
+class Jit:
+    def __init__(
+        self, program: Program, compile_region: Callable[[CompileRequest], Segment | NeedsHost]
+    ):
         self.program = program
         outputs = [slot for _, slot in program.outputs]
         self.outline = Outline(program.inputs, outputs, len(program.steps))
         self._compile_region = compile_region
-        self._facts = {slot: Fact(value.type.shape) for value, slot in program.inputs}
+        self._facts = {slot: ShapeHint(value.type.shape) for value, slot in program.inputs}
         self._plan_counts: Counter[int] = Counter()
         self._declined_counts: Counter[int] = Counter()
         self._answers: dict[Question, list[str]] = {}
         self._isolates = False
-        self._hosted: set[Step] = set()
+        self._hosted: set[Instruction] = set()
 
-    def learn(self, stages: Iterable[Stage]) -> None:
+    def learn(self, stages: Iterable[Segment]) -> None:
         """Take up what earlier traces found, in this process or another."""
         for stage in stages:
             (self._plan_counts if stage.facts else self._declined_counts)[stage.position] += 1
             self._isolates |= stage.generality is Generality.ISOLATED
             for question, answer in stage.answers.items():
                 known = self._answers.setdefault(question, [])
-                if answer not in known and len(known) <= MOST_VALUES:
+                if answer not in known and len(known) <= MAX_VALUES:
                     known.append(answer)
             for slot, fact in stage.facts.items():
                 self._facts[slot] = self._facts.get(slot, fact).meet(fact)
-            if isinstance(stage, Call) and not stage.facts:
+            if isinstance(stage, HostCall) and not stage.facts:
                 self._hosted.add(self.program.steps[stage.position])
 
-    def plan(self, position: int, values: Mapping[Any, Any]) -> Stage:
+    def plan(self, position: int, values: Mapping[Any, Any]) -> Segment:
         found = self._compile(position, values, is_guess=False)
-        stage = self._host_stage(position) if isinstance(found, Declined) else found
+        stage = self._host_stage(position) if isinstance(found, NeedsHost) else found
         stage.generality = self._generality(position)
-        may_compile_others = self._declined_counts[position] < _MOST_DECLINED_SHAPES
-        if found == Declined(is_general=False) and may_compile_others and isinstance(stage, Call):
+        may_compile_others = self._declined_counts[position] < _MAX_DECLINED_SHAPES
+        if (
+            found == NeedsHost(is_general=False)
+            and may_compile_others
+            and isinstance(stage, HostCall)
+        ):
             known = {**values, **stage.constants} if stage.constants else values
             stage.shapes = shapes_of([known.get(slot) for slot in stage.inputs])
         self.learn([stage])
         return stage
 
-    def plan_ahead(self) -> list[Stage]:
+    def plan_ahead(self) -> list[Segment]:
         """Plan from guessed sizes. An error is raised only if no call could avoid it."""
         declared = [value.type.shape or () for value, _ in self.program.inputs]
         is_static = all(isinstance(size, int) for shape in declared for size in shape)
-        stages: list[Stage] = []
+        stages: list[Segment] = []
         try:
             stages.extend(self._plan_guessed(_FIRST_GUESS))
         except (Fail, InvalidArgument):
@@ -103,7 +109,7 @@ class Planner:
                 return stages
         return stages
 
-    def _plan_guessed(self, sizes: tuple[int, int]) -> Iterator[Stage]:
+    def _plan_guessed(self, sizes: tuple[int, int]) -> Iterator[Segment]:
         values = _guess_inputs(self.program, sizes)
         jumps = (n for n, step in enumerate(self.program.steps) if isinstance(step, Jump))
         position, first_jump = 0, next(jumps, self.outline.end)
@@ -117,7 +123,7 @@ class Planner:
                 if position > first_jump:
                     return  # A real call may take the other branch.
                 raise
-            if isinstance(found, Declined):
+            if isinstance(found, NeedsHost):
                 if not found.is_general or isinstance(step, Jump | Loop):
                     return
                 found = self._host_stage(position)
@@ -128,17 +134,17 @@ class Planner:
 
     def _compile(
         self, position: int, values: Mapping[int, Any], *, is_guess: bool
-    ) -> Stage | Declined:
+    ) -> Segment | NeedsHost:
         step = self.program.steps[position]
         # A region that took in the jump before it would be compiled once for each way in.
         if not (step.may_compile if isinstance(step, Apply) else position == 0):
-            return Declined()
+            return NeedsHost()
         generality = self._generality(position)
-        with naming():
+        with error_context():
             found = self._compile_region(
-                Request(position, values, self._facts, is_guess, generality, self._answers)
+                CompileRequest(position, values, self._facts, is_guess, generality, self._answers)
             )
-        if isinstance(found, Stage):
+        if isinstance(found, Segment):
             found.dead = self._dead(found.inputs, found.following)
         return found
 
@@ -149,21 +155,23 @@ class Planner:
             return Generality.ISOLATED
         return Generality.GENERAL if count >= _SPECIAL_PLANS else Generality.SPECIAL
 
-    def _host_stage(self, position: int) -> Stage:
+    def _host_stage(self, position: int) -> Segment:
         program, step = self.program, self.program.steps[position]
         following = program.destination(position + 1)
-        stage: Stage
+        stage: Segment
         if isinstance(step, Jump):
             otherwise = program.destination(position + step.distance)
             stage = Branch(position=position, inputs=(), following=following, otherwise=otherwise)
         else:
-            stage = Call(position=position, inputs=(), following=following, outputs=step.outputs)
+            stage = HostCall(
+                position=position, inputs=(), following=following, outputs=step.outputs
+            )
             # Measured before any jump back, past which the slots of a loop's body look alive.
             stage.dead = self._dead([*step.inputs, *step.outputs], position + 1)
             if not isinstance(step, Move):
                 stage.function, stage.recipe = step.host or Interpreter(step), step.recipe
         stage.inputs, stage.origin = step.inputs, step.origin
-        with naming(step.origin):
+        with error_context(step.origin):
             stage.constants = {
                 slot: self._constant(slot) for slot in step.inputs if slot in program.constants
             }
@@ -180,7 +188,7 @@ class Planner:
         """Where each node runs, corrected by what the calls so far have shown."""
         kept = set(self.program.steps)
 
-        def correct(placement: Placement, step: Step | None) -> Placement:
+        def correct(placement: Placement, step: Instruction | None) -> Placement:
             if step is not None and step not in kept:
                 return dataclasses.replace(placement, mode="unused", reason="no output needs it")
             if placement.mode == "compiled" and step in self._hosted:
@@ -197,7 +205,7 @@ _LOOP_REASON = "its shapes change between iterations, or a step of its body need
 _STEP_REASON = "compiled code cannot hold these inputs or results"
 
 
-def _guess_inputs(program: Program, sizes: tuple[int, int]) -> dict[int, Guess]:
+def _guess_inputs(program: Program, sizes: tuple[int, int]) -> dict[int, TensorSpec]:
     """Dimensions of one name get one size, as they will in most calls."""
     named: dict[str, int] = {}
 
@@ -207,7 +215,7 @@ def _guess_inputs(program: Program, sizes: tuple[int, int]) -> dict[int, Guess]:
         return sizes[axis > 0] if declared is None else declared
 
     return {
-        slot: Guess(value.type.dtype, tuple(starmap(guess, enumerate(value.type.shape))))
+        slot: TensorSpec(value.type.dtype, tuple(starmap(guess, enumerate(value.type.shape))))
         for value, slot in program.inputs
         if value.type.kind == "tensor" and value.type.dtype and value.type.shape is not None
     }

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxjit.base.dtypes import Array
 from onnxjit.base.errors import EPFail, OnnxJitError
-from onnxjit.engine.segments import Function
+from onnxjit.engine.segments import HostFunction
 from onnxjit.frontend.extensions import Provider
 from onnxjit.ir import Dim, dims
 from onnxjit.ir.dims import Symbol
@@ -21,7 +21,7 @@ _TENSORS: Any = (np.ndarray, DeviceArray)
 _RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
 
 
-def compile_for_provider(provider: Provider, region: Region) -> Function:
+def compile_for_provider(provider: Provider, region: Region) -> HostFunction:
     try:
         run = provider.compile(region)
     except OnnxJitError:

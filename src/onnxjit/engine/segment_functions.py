@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.base.errors import naming
-from onnxjit.engine.segments import Branch, Call, CompiledRegion, Function, Stage
+from onnxjit.base.errors import error_context
+from onnxjit.engine.segments import Branch, CompiledRegion, HostCall, HostFunction, Segment
 from onnxjit.frontend.load.graph import Recipe
 from onnxjit.runtime.linker import LinkedPlan
 from onnxjit.runtime.readings import as_fractions
@@ -18,10 +18,10 @@ from onnxjit.runtime.workspace import Workspace
 
 # By slot. None is the slot of whatever is left out.
 Values = dict[int | None, Any]
-Run = Callable[[Values, Workspace], int | None]
+SegmentFunction = Callable[[Values, Workspace], int | None]
 
 
-def link_region(stage: CompiledRegion, linked: LinkedPlan) -> Run:
+def link_region(stage: CompiledRegion, linked: LinkedPlan) -> SegmentFunction:
     inputs, outputs, dead, following = stage.inputs, stage.outputs, stage.dead, stage.following
 
     def run(values: Values, workspace: Workspace) -> int | None:
@@ -36,7 +36,7 @@ def link_region(stage: CompiledRegion, linked: LinkedPlan) -> Run:
     return run
 
 
-def with_fractions(stage: Stage, run: Run) -> Run:
+def with_fractions(stage: Segment, run: SegmentFunction) -> SegmentFunction:
     """Make the inputs that hold another's floats as fractions, before `run` reads them."""
     fractions = list(stage.fractions.items())
 
@@ -50,11 +50,11 @@ def with_fractions(stage: Stage, run: Run) -> Run:
     return run_with_fractions if fractions else run
 
 
-def link_host(stage: Stage, exported: Container[int | None]) -> Run:
+def link_host(stage: Segment, exported: Container[int | None]) -> SegmentFunction:
     """Results in the `exported` slots go to the caller, who may write to them."""
     if isinstance(stage, Branch):
         return _link_branch(stage)
-    assert isinstance(stage, Call)
+    assert isinstance(stage, HostCall)
     function = stage.function or (_follow(stage.recipe) if stage.recipe else lambda *x: x)
     inputs, dead, following = stage.inputs, stage.dead, stage.following
     constants, shapes, origin = stage.constants, stage.shapes, stage.origin
@@ -81,7 +81,9 @@ def link_host(stage: Stage, exported: Container[int | None]) -> Run:
                 for number, slot, convert in outputs:
                     values[slot] = convert(results[number])
         except Exception:
-            with naming(origin):  # Entered only now, since that takes longer than a short step.
+            with error_context(
+                origin
+            ):  # Entered only now, since that takes longer than a short step.
                 raise
         for slot in dead:
             del values[slot]
@@ -90,7 +92,7 @@ def link_host(stage: Stage, exported: Container[int | None]) -> Run:
     return run
 
 
-def _link_branch(stage: Branch) -> Run:
+def _link_branch(stage: Branch) -> SegmentFunction:
     [slot], constants, role = stage.inputs, stage.constants, f"{stage.origin}: the condition"
 
     def run(values: Values, workspace: Workspace) -> int:
@@ -105,7 +107,7 @@ def shapes_of(values: Sequence[Any]) -> list[tuple[int, ...] | None]:
     return [getattr(value, "shape", None) for value in values]
 
 
-def _follow(recipe: Recipe) -> Function:
+def _follow(recipe: Recipe) -> HostFunction:
     """Bind a host operator, importing its own module alone."""
     from onnxjit.frontend import registry
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from onnxjit.base.dtypes import Array
 from onnxjit.base.signature import ValueInfo
 from onnxjit.frontend.load.graph import Recipe
-from onnxjit.frontend.trace.hints import Fact, Generality, Guess, Question
+from onnxjit.frontend.trace.hints import Generality, Question, ShapeHint, TensorSpec
 from onnxjit.runtime.plan import Plan
 from onnxjit.runtime.readings import Reading
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from onnxjit.ir.region import Region
 
 # Returns None if it does not serve these inputs.
-Function = Callable[..., Sequence[Any] | None]
+HostFunction = Callable[..., Sequence[Any] | None]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Outline:
 
 
 @dataclass(eq=False, kw_only=True)
-class Stage:
+class Segment:
     position: int
     inputs: Sequence[int | None]
     following: int
@@ -43,30 +43,30 @@ class Stage:
     generality: Generality = Generality.SPECIAL
     # What the trace learnt, for later traces.
     answers: dict[Question, str] = field(default_factory=dict)
-    facts: dict[int, Fact] = field(default_factory=dict)
-    guesses: dict[int, Guess] = field(default_factory=dict)  # The outputs that it saw.
+    facts: dict[int, ShapeHint] = field(default_factory=dict)
+    guesses: dict[int, TensorSpec] = field(default_factory=dict)  # The outputs that it saw.
 
 
 @dataclass(eq=False, kw_only=True)
-class CompiledRegion(Stage):
+class CompiledRegion(Segment):
     plan: Plan
 
 
 @dataclass(eq=False, kw_only=True)
-class DeviceRegion(Stage):
+class DeviceRegion(Segment):
     region: Region
     function: Callable[..., Sequence[Any]]  # What a `DeviceProvider` made of it.
 
 
 @dataclass(eq=False, kw_only=True)
-class Call(Stage):
+class HostCall(Segment):
     """Calls a Python function. With neither a function nor a recipe, passes its inputs on."""
 
-    function: Function | None = None
+    function: HostFunction | None = None
     recipe: Recipe | None = None
     shapes: list[tuple[int, ...] | None] | None = None  # The only ones that it serves.
 
 
 @dataclass(eq=False, kw_only=True)
-class Branch(Stage):
+class Branch(Segment):
     otherwise: int

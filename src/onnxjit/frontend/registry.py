@@ -23,7 +23,7 @@ from typing import Any, TypeVar, get_args, get_type_hints
 import numpy as np
 
 from onnxjit.base.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from onnxjit.base.errors import Detour, InvalidGraph, Unsupported
+from onnxjit.base.errors import Bailout, InvalidGraph, Unsupported
 from onnxjit.frontend.load.graph import Node
 from onnxjit.ir import Tensor
 from onnxjit.runtime.values import Ready, in_native_form
@@ -37,7 +37,7 @@ Draws = Callable[[Node, Sequence[Tensor | None]], bool]
 KEY_OPERATOR = Node("onnxjit", "RandomKey", "", (), ("key",), {})
 
 
-class UseHost(Detour):
+class UseHost(Bailout):
     """Raised by an operator to hand these inputs to its `host_op` twin."""
 
 

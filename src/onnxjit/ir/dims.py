@@ -72,7 +72,7 @@ class Symbol:
 
 
 @dataclass(frozen=True)
-class Call:
+class Application:
     """A floor division by a positive value, a minimum or a maximum."""
 
     function: Literal["floordiv", "minimum", "maximum"]
@@ -103,7 +103,7 @@ class Call:
         return low, high if high == math.inf else max(0, high) // least
 
 
-Atom: TypeAlias = Symbol | Call
+Atom: TypeAlias = Symbol | Application
 Monomial: TypeAlias = tuple[Atom, ...]
 _by_text = operator.attrgetter("text")
 
@@ -214,7 +214,7 @@ def _from_terms(terms: Mapping[Monomial, int]) -> Dim:
 
 
 def _call(function: Any, left: Dim, right: Dim) -> Expression:
-    return Expression({(Call(function, left, right),): 1})
+    return Expression({(Application(function, left, right),): 1})
 
 
 def symbols(dim: Dim) -> frozenset[Symbol]:
@@ -224,7 +224,7 @@ def symbols(dim: Dim) -> frozenset[Symbol]:
 def varying_terms(dim: Dim) -> Iterator[Expression]:
     """Each product of symbols that evaluating `dim` computes, with its factor."""
     for term, factor in dim.ordered_terms if isinstance(dim, Expression) else ():
-        for call in (atom for atom in term if isinstance(atom, Call)):
+        for call in (atom for atom in term if isinstance(atom, Application)):
             yield from varying_terms(call.left)
             yield from varying_terms(call.right)
         if term:
@@ -336,7 +336,7 @@ def _divide_rest(rest: Dim, divisor: Dim) -> Dim:
     if len(terms) == 1:
         [(term, factor)] = terms.items()
         inner = term[0] if len(term) == 1 and factor == 1 else None
-        if isinstance(inner, Call) and inner.function == "floordiv":
+        if isinstance(inner, Application) and inner.function == "floordiv":
             return floordiv(inner.left, inner.right * divisor)
     if isinstance(divisor, int):
         # (g * a + b) // (g * c) is a // c when 0 <= b < g.

@@ -61,7 +61,16 @@ class Tensor:
     number or a `Dim` takes the type of the other side. Use `ir.equal` to compare elements.
     """
 
-    __slots__ = ("__weakref__", "attrs", "dtype", "foldable", "inputs", "op", "seed_size", "shape")
+    __slots__ = (
+        "__weakref__",
+        "attrs",
+        "dtype",
+        "foldable",
+        "inputs",
+        "op",
+        "shape",
+        "source_size",
+    )
     __array_ufunc__ = None
 
     op: Primitive
@@ -70,7 +79,7 @@ class Tensor:
     dtype: DType
     shape: Shape
     foldable: bool  # Depends on constants only, and is small enough to compute ahead.
-    seed_size: int  # Of the largest stored constant that a foldable tensor comes from.
+    source_size: int  # Of the largest stored constant that a foldable tensor comes from.
 
     @property
     def rank(self) -> int:
@@ -264,9 +273,9 @@ def node(
         result = Tensor()
         result.op, result.inputs, result.attrs = op, inputs, attrs
         result.dtype, result.shape = dtype, shape
-        result.seed_size = max((x.seed_size for x in inputs), default=0)
+        result.source_size = max((x.source_size for x in inputs), default=0)
         if op is leaves.CONSTANT:
-            result.seed_size = attrs["data"].array.size
+            result.source_size = attrs["data"].array.size
         result.foldable = _is_foldable(result)
         # Only now, since other threads look here too.
         result = _interned.setdefault(key, result)
@@ -282,14 +291,14 @@ def _is_foldable(tensor: Tensor) -> bool:
         return False
     if tensor.op is views.VIEW:
         return True
-    if not all(is_modest(x, tensor.seed_size) for x in (tensor, *tensor.inputs)):
+    if not all(within_fold_limit(x, tensor.source_size) for x in (tensor, *tensor.inputs)):
         return False
     largest = max((hint(views.base(x).size) for x in tensor.inputs), default=0)
     return hint(tensor.size) <= max(_FOLD_ELEMENTS, _FOLD_GROWTH * largest)
 
 
-def is_modest(tensor: Tensor, seed_size: int) -> bool:
-    return math.prod(map(hint, tensor.shape)) <= max(_MODEST_ELEMENTS, _MODEST_GROWTH * seed_size)
+def within_fold_limit(tensor: Tensor, source_size: int) -> bool:
+    return math.prod(map(hint, tensor.shape)) <= max(_MODEST_ELEMENTS, _MODEST_GROWTH * source_size)
 
 
 def _mentions_sizes(value: Any) -> bool:

@@ -10,7 +10,7 @@ from onnxjit.ir.tensor import Primitive, Role, Tensor
 from onnxjit.ir.verifier import verify
 from onnxjit.passes.dump import Dump
 from onnxjit.passes.rewrite.rules import GENERAL_RULES
-from onnxjit.passes.rewrite.slice_pushdown import compute_only_picked
+from onnxjit.passes.rewrite.slice_pushdown import push_slices_down
 from onnxjit.passes.schedule.fusion import fuse
 from onnxjit.passes.schedule.layout import Layouts
 from onnxjit.passes.schedule.schedule import Schedule, kernels
@@ -29,7 +29,7 @@ def schedule_region(
     dump.write("1-traced.txt", lambda: guards + format_graph(outputs, origins))
     verify(outputs, origins)
     if optimize:
-        outputs = compute_only_picked(GENERAL_RULES.apply(outputs, dump), dump)
+        outputs = push_slices_down(GENERAL_RULES.apply(outputs, dump), dump)
     dump.write("2-rewritten.txt", lambda: format_graph(outputs, origins))
     outputs = lower(outputs, layouts)
     dump.write("3-lowered.txt", lambda: format_graph(outputs, origins))

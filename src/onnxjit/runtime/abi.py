@@ -7,9 +7,9 @@ from enum import IntEnum, auto
 # Scratch buffers, constants and each thread's memory start on a cache line.
 ALIGNMENT = 64
 # Two lines, since processors fetch neighbouring lines together.
-SEAT_BYTES = 128
+WORKER_SLOT_BYTES = 128
 # No tensor has more elements or bytes than this. Sums of such sizes cannot overflow.
-LARGEST_SIZE = 1 << 47
+MAX_SIZE = 1 << 47
 
 
 class _Fields(IntEnum):
@@ -26,7 +26,7 @@ class Status(_Fields):
     TOO_LARGE = auto()
 
 
-class Verdict(_Fields):
+class GuardResult(_Fields):
     """What a plan's sizes function returns."""
 
     FITS = auto()
@@ -34,7 +34,7 @@ class Verdict(_Fields):
     TOO_LARGE = auto()
 
 
-class Context(_Fields):
+class CallContext(_Fields):
     """The head of a call's workspace. The frame follows it, then the scratch memory."""
 
     # Read by every thread between tasks.
@@ -72,21 +72,21 @@ CONTEXT_BYTES = 256
 PROFILE_FIELDS = 3
 
 
-class Cell(_Fields):
+class Slot(_Fields):
     """The first cells of every frame."""
 
     WORK = auto()  # Estimated cycles of the whole call.
     THREAD_BYTES = auto()
-    MOST_ITERATIONS = auto()  # Of the independent loops.
+    MAX_ITERATIONS = auto()  # Of the independent loops.
     PRIVATE_COUNT = auto()  # This many of the last scratch buffers serve one such iteration.
     # If the rows of a batch are independent, a call may run in parts.
     ROWS = auto()
     ROW_BYTES = auto()  # The first of some cells with those of each input, then each output.
-    LEAST_PART_WORK = auto()
+    MIN_PART_WORK = auto()
     PARTS = auto()  # Set by the launcher; 0 for a call that runs whole.
 
 
-class Table(_Fields):
+class PlanHeader(_Fields):
     """A linked plan."""
 
     SIZES = auto()
@@ -102,7 +102,7 @@ class Table(_Fields):
     STEP_COUNT = auto()
 
 
-class Port(_Fields):
+class PortField(_Fields):
     """An input or output. Its cell holds the address, and the next cells hold the sizes."""
 
     DESCRIPTOR = auto()
@@ -122,16 +122,16 @@ class Opcode(_Fields):
     SPLIT = auto()  # cell of the number of parts. It comes first, and runs the other steps in each.
 
 
-STEP_FIELDS = 5
+COMMAND_FIELDS = 5
 
 
-class Pool(_Fields):
+class PoolField(_Fields):
     WORKER_COUNT = auto()
     WORKERS = auto()
     MAIN_THREAD = auto()
 
 
-class Worker(_Fields):
+class WorkerField(_Fields):
     MAILBOX = auto()
     LOCK = auto()
     SPIN_NANOSECONDS = auto()  # Those of the call that last offered it work.

@@ -10,7 +10,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from onnxjit.runtime import memory, native
-from onnxjit.runtime.abi import STEP_FIELDS, Opcode, Table
+from onnxjit.runtime.abi import COMMAND_FIELDS, Opcode, PlanHeader
 from onnxjit.runtime.plan import Launch, Plan, Port
 from onnxjit.runtime.thread_pool import start_workers
 
@@ -63,7 +63,7 @@ class Linker:
 
 
 def _build_table(plan: Plan, library: Any, jit: Any) -> _Table:
-    table = np.zeros(len(Table), np.int64).view(_Table)
+    table = np.zeros(len(PlanHeader), np.int64).view(_Table)
     table.held = [plan.constants, jit, library]
 
     def place(values: Sequence[Any]) -> int:
@@ -80,13 +80,19 @@ def _build_table(plan: Plan, library: Any, jit: Any) -> _Table:
     rows = [
         (Opcode.LAUNCH, library[step.function], place(step.operands), step.tasks, step.work)
         if isinstance(step, Launch)
-        else (step.opcode, *step.fields, *[0] * STEP_FIELDS)[:STEP_FIELDS]
+        else (step.opcode, *step.fields, *[0] * COMMAND_FIELDS)[:COMMAND_FIELDS]
         for step in plan.steps
     ]
-    table[Table.SIZES] = library[plan.sizes_function]
-    table[[Table.FRAME, Table.FRAME_CELLS]] = place(frame), len(frame)
-    table[[Table.INPUTS, Table.INPUT_COUNT]] = place_ports(plan.inputs), len(plan.inputs)
-    table[[Table.OUTPUTS, Table.OUTPUT_COUNT]] = place_ports(plan.outputs), len(plan.outputs)
-    table[[Table.FIRST_SCRATCH, Table.SCRATCH_COUNT]] = plan.scratch.start, len(plan.scratch)
-    table[[Table.STEPS, Table.STEP_COUNT]] = place(rows), len(rows)
+    table[PlanHeader.SIZES] = library[plan.sizes_function]
+    table[[PlanHeader.FRAME, PlanHeader.FRAME_CELLS]] = place(frame), len(frame)
+    table[[PlanHeader.INPUTS, PlanHeader.INPUT_COUNT]] = place_ports(plan.inputs), len(plan.inputs)
+    table[[PlanHeader.OUTPUTS, PlanHeader.OUTPUT_COUNT]] = (
+        place_ports(plan.outputs),
+        len(plan.outputs),
+    )
+    table[[PlanHeader.FIRST_SCRATCH, PlanHeader.SCRATCH_COUNT]] = (
+        plan.scratch.start,
+        len(plan.scratch),
+    )
+    table[[PlanHeader.STEPS, PlanHeader.STEP_COUNT]] = place(rows), len(rows)
     return table

@@ -11,17 +11,17 @@ from onnxjit.runtime import memory
 
 # A caller often holds one result while it asks for the next, as with a growing cache.
 _BLOCKS_PER_OUTPUT = 2
-_MOST_OUTPUTS = 1024
+_MAX_OUTPUTS = 1024
 
 
-class Recycler:
+class OutputPool:
     """Keeps the latest blocks of each output, and lends one again once nothing refers to it."""
 
     def __init__(self) -> None:
         self._blocks: dict[int, list[tuple[Array, weakref.ref[Array]]]] = {}
 
     def __call__(self, output: int, size: int) -> Array:
-        if output not in self._blocks and len(self._blocks) >= _MOST_OUTPUTS:
+        if output not in self._blocks and len(self._blocks) >= _MAX_OUTPUTS:
             self._blocks.clear()
         kept = self._blocks.setdefault(output, [])
         block = next((x for x, loan in kept if loan() is None and size <= x.size <= 2 * size), None)

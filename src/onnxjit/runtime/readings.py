@@ -13,7 +13,7 @@ from onnxjit.base.dtypes import Array
 
 Reading = Literal["scale", "whole"]
 # Of a tensor whose elements a trace may read.
-MOST_ELEMENTS = 128
+MAX_ELEMENTS = 128
 _SHORT, _LONG = 1 << 12, 1 << 30
 
 
@@ -37,7 +37,7 @@ READINGS: dict[Reading, Callable[[float], tuple[int, int]]] = {
 
 def as_fractions(floats: object, reading: Reading) -> Array | None:
     """A row of int64 for each of a few floats. None if there are others, or they do not fit."""
-    if not isinstance(floats, np.ndarray) or floats.dtype.hasobject or floats.size > MOST_ELEMENTS:
+    if not isinstance(floats, np.ndarray) or floats.dtype.hasobject or floats.size > MAX_ELEMENTS:
         return None
     try:
         return np.array([*map(READINGS[reading], floats.ravel().tolist())], np.int64)

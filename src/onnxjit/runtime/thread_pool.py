@@ -12,9 +12,9 @@ import numpy as np
 
 from onnxjit.base import cgroups
 from onnxjit.runtime import memory, native
-from onnxjit.runtime.abi import SEAT_BYTES, Pool, Worker
+from onnxjit.runtime.abi import WORKER_SLOT_BYTES, PoolField, WorkerField
 
-MOST_THREADS = 1024
+MAX_THREADS = 1024
 # Long enough to bridge the gap between two calls in a loop, short enough to look idle.
 _SPIN_NANOSECONDS = 300_000
 
@@ -23,15 +23,15 @@ def available_cores() -> int:
     """The cores that this process may use, by its affinity and its control group's quota."""
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    return int(min(cores, cgroups.core_limit(), MOST_THREADS))
+    return int(min(cores, cgroups.core_limit(), MAX_THREADS))
 
 
 class ThreadPool:
     def __init__(self) -> None:
-        self._fields = np.zeros(len(Pool), np.uint64)
-        self._workers = memory.allocate(MOST_THREADS * SEAT_BYTES).view(np.uint64)
-        self._workers = self._workers.reshape(MOST_THREADS, -1)
-        self._fields[Pool.WORKERS] = memory.address(self._workers)
+        self._fields = np.zeros(len(PoolField), np.uint64)
+        self._workers = memory.allocate(MAX_THREADS * WORKER_SLOT_BYTES).view(np.uint64)
+        self._workers = self._workers.reshape(MAX_THREADS, -1)
+        self._fields[PoolField.WORKERS] = memory.address(self._workers)
         self.address = memory.address(self._fields)
         self._entry = 0
         self._affinities: Sequence[Set[int]] = ()
@@ -43,11 +43,11 @@ class ThreadPool:
     def _forget_workers(self) -> None:
         self._lock = threading.Lock()
         self._threads: list[int] = []
-        self._fields[Pool.WORKER_COUNT] = 0
-        self._fields[Pool.MAIN_THREAD] = threading.main_thread().ident or 0
+        self._fields[PoolField.WORKER_COUNT] = 0
+        self._fields[PoolField.MAIN_THREAD] = threading.main_thread().ident or 0
 
     def _restart(self) -> None:
-        workers = int(self._fields[Pool.WORKER_COUNT])
+        workers = int(self._fields[PoolField.WORKER_COUNT])
         self._forget_workers()
         self.ensure(workers + 1, self._entry)
 
@@ -69,20 +69,24 @@ class ThreadPool:
         pointer = ctypes.c_void_p
         with self._lock:
             self._entry = entry
-            for number in range(int(self._fields[Pool.WORKER_COUNT]), threads - 1):
+            for number in range(int(self._fields[PoolField.WORKER_COUNT]), threads - 1):
                 # The lock is held while the worker is awake; it sleeps by taking it again.
                 lock = native.python_function("PyThread_allocate_lock", pointer)()
                 native.python_function(
                     "PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int
                 )(lock, 1)
                 worker = self._workers[number]
-                worker[[Worker.MAILBOX, Worker.LOCK, Worker.SPIN_NANOSECONDS]] = 0, lock, 0
+                worker[[WorkerField.MAILBOX, WorkerField.LOCK, WorkerField.SPIN_NANOSECONDS]] = (
+                    0,
+                    lock,
+                    0,
+                )
                 start = native.python_function(
                     "PyThread_start_new_thread", ctypes.c_long, pointer, pointer
                 )
                 if (thread := start(entry, memory.address(worker))) == -1:
                     return  # Callers never wait for a worker, so fewer of them only costs time.
-                self._fields[Pool.WORKER_COUNT] = number + 1
+                self._fields[PoolField.WORKER_COUNT] = number + 1
                 self._threads.append(thread)
                 self._apply_affinities()
 

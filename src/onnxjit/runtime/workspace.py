@@ -11,14 +11,14 @@ from onnxjit.base import forking
 from onnxjit.base.dtypes import Array
 from onnxjit.base.errors import Fail, OnnxJitError, translated
 from onnxjit.runtime import memory
-from onnxjit.runtime.abi import CONTEXT_BYTES, Context, Status
+from onnxjit.runtime.abi import CONTEXT_BYTES, CallContext, Status
 from onnxjit.runtime.linker import LinkedPlan
-from onnxjit.runtime.output_pool import Recycler
+from onnxjit.runtime.output_pool import OutputPool
 from onnxjit.runtime.plan import Launch, Plan
 from onnxjit.runtime.thread_pool import Workers
 
 _FIRST_BYTES = 1 << 14
-_MOST_NAMED = 4
+_MAX_NAMED = 4
 
 
 class Workspace:
@@ -28,15 +28,15 @@ class Workspace:
         self.array = memory.allocate(_FIRST_BYTES)
         self.context = self.array[:CONTEXT_BYTES].view(np.int64)
         self.context[:] = 0
-        self.context[Context.THREAD_LIMIT] = threads
-        self._recycler = Recycler()
-        self.context[Context.RECYCLER] = id(self._recycler)
+        self.context[CallContext.THREAD_LIMIT] = threads
+        self._recycler = OutputPool()
+        self.context[CallContext.RECYCLER] = id(self._recycler)
 
     def assign(self, workers: Workers) -> None:
         """Needed before the first call."""
         self._workers = workers
-        self.context[Context.POOL] = workers.pool.address
-        self.context[Context.SPIN_NANOSECONDS] = workers.spin_nanoseconds
+        self.context[CallContext.POOL] = workers.pool.address
+        self.context[CallContext.SPIN_NANOSECONDS] = workers.spin_nanoseconds
 
     def call(self, linked: LinkedPlan, arrays: Sequence[Any]) -> list[Array] | None:
         """Run a plan. Returns None if its guards do not admit `arrays`."""
@@ -61,11 +61,11 @@ class Workspace:
 
     def cancel(self) -> None:
         """Stop the running call, from any thread. Every later call fails too."""
-        with forking.BRIEF:
-            self.context[Context.STATUS] = Status.CANCELLED
+        with forking.FORK_LOCK:
+            self.context[CallContext.STATUS] = Status.CANCELLED
 
     def check_running(self) -> None:
-        if self.context[Context.STATUS]:
+        if self.context[CallContext.STATUS]:
             raise _terminated()
 
     def _grow(self, size: int) -> None:
@@ -74,21 +74,21 @@ class Workspace:
             array = memory.allocate(size + size // 4)
         except (MemoryError, ValueError):
             raise MemoryError(f"cannot allocate {size:,} bytes of scratch memory") from None
-        with forking.BRIEF:
+        with forking.FORK_LOCK:
             array[:CONTEXT_BYTES] = self.array[:CONTEXT_BYTES]
             self.array, self.context = array, array[:CONTEXT_BYTES].view(np.int64)
 
     def failure(self, plan: Plan) -> OnnxJitError:
         """The error of the call that has just failed. The workspace is of no further use."""
         context = self.context.tolist()
-        if context[Context.STATUS] == Status.TOO_LARGE:
+        if context[CallContext.STATUS] == Status.TOO_LARGE:
             return self._blame_heaviest(plan, Fail("these inputs make a tensor that is too large"))
-        if context[Context.STATUS] != Status.CHECK_FAILED:
+        if context[CallContext.STATUS] != Status.CHECK_FAILED:
             return _terminated()
-        step = plan.steps[context[Context.CHECK_STEP]]
+        step = plan.steps[context[CallContext.CHECK_STEP]]
         assert isinstance(step, Launch)
-        failure = step.failures[context[Context.CHECK]]
-        return failure.found(context[Context.CHECK_VALUE], context[Context.CHECK_LIMIT])
+        failure = step.failures[context[CallContext.CHECK]]
+        return failure.found(context[CallContext.CHECK_VALUE], context[CallContext.CHECK_LIMIT])
 
     def read_cell(self, cell: int) -> int:
         """From the frame of the latest call."""
@@ -100,7 +100,7 @@ class Workspace:
         if not launches or self.array.size < CONTEXT_BYTES + 8 * len(plan.frame):
             return error
         heaviest = max(launches, key=lambda launch: self.read_cell(launch.work))
-        return error.within(", ".join(heaviest.origins[:_MOST_NAMED]))
+        return error.within(", ".join(heaviest.origins[:_MAX_NAMED]))
 
 
 def _terminated() -> Fail:

@@ -28,7 +28,7 @@ class RequestError(Exception):
         return self.status
 
 
-class Mistake(RequestError):
+class LegacyClientError(RequestError):
     """The client's fault. Clients of the sessions API expect a 500 for it all the same."""
 
     grpc_code = "INVALID_ARGUMENT"
@@ -105,7 +105,7 @@ def for_client(error: Exception) -> RequestError:
     if isinstance(error, RequestError):
         return error
     if isinstance(error, InvalidArgument | Fail):
-        return Mistake(error.detail)
+        return LegacyClientError(error.detail)
     if isinstance(error, OnnxJitError):
         return RequestError(error.detail)
     if isinstance(error, MemoryError):

@@ -20,7 +20,7 @@ _SWITCH_SECONDS = 0.0002
 # A few dozen requests in flight pass the collector's usual threshold, and they make no cycles.
 _YOUNG_OBJECTS = 10_000
 # The cap counts buffers that are only partly touched, so a lower one would refuse fair work.
-_LEAST_MEMORY = 2 << 30
+_MIN_MEMORY = 2 << 30
 # What glibc gives a thread where `ulimit -s` is unlimited.
 _UNLIMITED_STACK = 2 << 20
 # For glibc's `mallopt`. With less, each large body is made of fresh pages, which halves the speed.
@@ -35,7 +35,7 @@ def tune_process(config: Config) -> None:
     with contextlib.suppress(ValueError, OSError):
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    limit = config.max_memory_bytes or max(_available_memory(), _LEAST_MEMORY)
+    limit = config.max_memory_bytes or max(_available_memory(), _MIN_MEMORY)
     _cap_memory(limit + _untouched_memory(config))
     for option, value in _ALLOCATOR_OPTIONS.items():
         _call_glibc("mallopt", option, value)

@@ -23,7 +23,7 @@ MISSING = "the cell is empty; --allow-missing feeds NaN to an input of floats"
 _UNNAMED = re.compile(r"|Unnamed: \d+(\.\d+)*|__index_level_\d+__")
 
 
-class Rows(Protocol):
+class RecordBatch(Protocol):
     """Some rows of a table, whatever its format. There is at least one."""
 
     def __len__(self) -> int: ...
@@ -84,7 +84,7 @@ class Scorer:
         others = [name for name in self._columns if name not in (*self._kept, *self._indexes)]
         return {names[0]: [self._find(name) for name in chosen or own or others]}
 
-    def score(self, rows: Rows) -> Columns:
+    def score(self, rows: RecordBatch) -> Columns:
         """There may be no more rows than `fixed_rows`, where the model has that limit."""
         count = self.fixed_rows or len(rows)
         feed = {x.name: self._gather(rows, x, count) for x in self._inputs}
@@ -96,7 +96,7 @@ class Scorer:
                 raise InvalidArgument(f'the result would have {repeats} columns named "{name}"')
         return {name: values[: len(rows)] for name, values in columns}
 
-    def _gather(self, rows: Rows, declared: NodeArg, count: int) -> Array:
+    def _gather(self, rows: RecordBatch, declared: NodeArg, count: int) -> Array:
         """Make one input. For a fixed batch size, the last row is repeated to fill it."""
         columns, dtype = self._sources[declared.name], declared.value_type.dtype
         shape = declared.value_type.shape

@@ -61,7 +61,11 @@ def _note_sources(patch):
 
 def _note_bounds(patch, emulated):
     """The driver sees whole allocations. Kernels are held to the buffers that lie in them."""
-    allocate, place, run = memory.Pool.allocate, execution._Layout._place, execution.Executable._run
+    allocate, place, run = (
+        memory.MemoryPool.allocate,
+        execution._Layout._place,
+        execution.Executable._run,
+    )
 
     def allow(block, ranges):
         valid = emulated.bytes_at(block.address, block.size, valid=True)
@@ -83,6 +87,6 @@ def _note_bounds(patch, emulated):
         allow(executable._lane.arena(layout.end), layout.ranges)
         run(executable, layout, *arguments)
 
-    patch.setattr(memory.Pool, "allocate", allocate_exactly)
+    patch.setattr(memory.MemoryPool, "allocate", allocate_exactly)
     patch.setattr(execution._Layout, "_place", place_exactly)
     patch.setattr(execution.Executable, "_run", run_in_bounds)

@@ -14,7 +14,7 @@ import numpy as np
 from cuda.bindings import driver as bindings
 
 from onnxjit.runtime import memory
-from tests.cuda.emulator.threads import HEAP_BYTES, MOST_THREADS, WARP
+from tests.cuda.emulator.threads import HEAP_BYTES, MAX_THREADS, WARP
 
 RESULT = bindings.CUresult
 LEGACY_STREAM = 1
@@ -272,7 +272,7 @@ class Driver:
     def _cuLaunchKernel(
         self, function, x, y, z, width, height, depth, shared, stream, given, extra
     ):
-        assert 0 < x < 1 << 31 and 0 < width <= MOST_THREADS and not width % WARP
+        assert 0 < x < 1 << 31 and 0 < width <= MAX_THREADS and not width % WARP
         assert (y, z, height, depth, shared, extra) == (1, 1, 1, 1, 0, 0)
         code, device = self.objects[function]
         assert device == self._thread.contexts[-1] and f".maxntid {width}" in code

@@ -22,7 +22,7 @@ from onnxjit.codegen.llvm.object_code import assemble
 from onnxjit.passes.dump import Dump
 from onnxjit.runtime import memory, native
 
-WARP, MOST_THREADS = 32, 1024
+WARP, MAX_THREADS = 32, 1024
 HEAP_BYTES = 2 << 30
 _STACK_BYTES, _CONTEXT_BYTES = 128 << 10, 8 << 10
 # In the C library's `ucontext_t`, as 64-bit words.
@@ -61,9 +61,9 @@ class Processor:
     def __init__(self):
         self.heap, self.valid = _reserve(HEAP_BYTES), _reserve(HEAP_BYTES)
         self._state, self._arguments = np.zeros(4, np.int64), np.zeros(512, np.int64)
-        self._waits, self._offers, self._bits, self._answers = np.zeros((4, MOST_THREADS), np.int64)
-        self._contexts = _reserve((MOST_THREADS + 1) * _CONTEXT_BYTES)
-        self._stacks = _reserve(MOST_THREADS * _STACK_BYTES)
+        self._waits, self._offers, self._bits, self._answers = np.zeros((4, MAX_THREADS), np.int64)
+        self._contexts = _reserve((MAX_THREADS + 1) * _CONTEXT_BYTES)
+        self._stacks = _reserve(MAX_THREADS * _STACK_BYTES)
         module = Module(current())
         self._emit_intrinsics(module)
         self._emit_touch(module)
@@ -123,26 +123,26 @@ class Processor:
     def _pause(self, code, reason):
         thread = _at(code, self._state)[_THREAD]
         _at(code, self._waits)[thread] = reason
-        code.call("swapcontext", INT32, *(self._context(code, n) for n in (thread, MOST_THREADS)))
+        code.call("swapcontext", INT32, *(self._context(code, n) for n in (thread, MAX_THREADS)))
 
     def _fault_if(self, code, condition, fault):
-        with code.when(condition & _at(code, self._state)[_FAULT].equals(0)):
+        with code.if_then(condition & _at(code, self._state)[_FAULT].equals(0)):
             _at(code, self._state)[_FAULT] = fault
 
     def _emit_intrinsics(self, module):
         for name, field in (("thread_number", _THREAD), ("block_number", _BLOCK)):
             with Builder(module, name, [], INT32) as code:
-                code.leave(_at(code, self._state)[field].convert(INT32))
+                code.ret(_at(code, self._state)[field].convert(INT32))
         with Builder(module, "barrier", []) as code:
             self._pause(code, _BARRIER)
         with Builder(module, "shuffle", [INT32] * 4, INT32) as code:
             lanes, value, bit, last = (each.convert(INT64) for each in code.arguments)
-            is_partial = lanes.differs(-1) | last.differs(WARP - 1) | (bit >= WARP)
+            is_partial = lanes.not_equals(-1) | last.not_equals(WARP - 1) | (bit >= WARP)
             self._fault_if(code, is_partial, _PARTIAL)
             thread = _at(code, self._state)[_THREAD]
             _at(code, self._offers)[thread], _at(code, self._bits)[thread] = value, bit & WARP - 1
             self._pause(code, _SHUFFLE)
-            code.leave(_at(code, self._answers)[thread].convert(INT32))
+            code.ret(_at(code, self._answers)[thread].convert(INT32))
         with Builder(module, "fibre", []) as code:
             code.call(_at(code, self._state)[_ENTRY], None)
             self._pause(code, _DONE)
@@ -150,9 +150,9 @@ class Processor:
     def _emit_touch(self, module):
         with Builder(module, "touch", [Address(UINT8), INT64, INT64]) as code:
             pointer, size, alignment = code.arguments
-            self._fault_if(code, (pointer.address() & alignment - 1).differs(0), _MISALIGNED)
+            self._fault_if(code, (pointer.address() & alignment - 1).not_equals(0), _MISALIGNED)
             offset, valid = pointer.address() - memory.address(self.heap), _at(code, self.valid)
-            with code.when((offset >= 0) & (offset < HEAP_BYTES - 64)):
+            with code.if_then((offset >= 0) & (offset < HEAP_BYTES - 64)):
                 both = valid.cast(UINT8)[offset] & valid.cast(UINT8)[offset + size - 1]
                 self._fault_if(code, both.equals(0), _OUTSIDE)
 
@@ -162,10 +162,10 @@ class Processor:
             state = _at(code, self._state)
             with code.loop(0, blocks) as block:
                 state[_BLOCK] = blocks - 1 - block
-                with code.when(fibre.equals(0)), code.loop(0, threads) as thread:
+                with code.if_then(fibre.equals(0)), code.loop(0, threads) as thread:
                     state[_THREAD] = threads - 1 - thread
                     code.call(state[_ENTRY], None)
-                with code.when(fibre.differs(0)):
+                with code.if_then(fibre.not_equals(0)):
                     self._emit_block(code, threads, fibre)
 
     def _emit_block(self, code, threads, fibre):
@@ -177,28 +177,28 @@ class Processor:
             context[_STACK] = thread * _STACK_BYTES + memory.address(self._stacks)
             code.call("makecontext", None, context, fibre, code.constant(0, INT32))
         backward = code.variable(state[_BLOCK] & 1)
-        with code.forever() as stop_if:
+        with code.while_true() as stop_if:
             with code.loop(0, threads, WARP) as count:
                 self._emit_warp(
                     code, backward.get().equals(1).select(threads - WARP - count, count)
                 )
             backward.set(backward.get() ^ 1)
             with code.loop(0, threads) as thread:
-                self._fault_if(code, waits[thread].differs(waits[0]), _DIVERGED)
-            stop_if(waits[0].equals(_DONE) | state[_FAULT].differs(0))
+                self._fault_if(code, waits[thread].not_equals(waits[0]), _DIVERGED)
+            stop_if(waits[0].equals(_DONE) | state[_FAULT].not_equals(0))
 
     def _emit_warp(self, code, first):
         state, waits = _at(code, self._state), _at(code, self._waits)
-        with code.forever() as stop_if:
+        with code.while_true() as stop_if:
             with code.loop(first, first + WARP) as thread:
                 state[_THREAD] = thread
-                contexts = (self._context(code, n) for n in (MOST_THREADS, thread))
+                contexts = (self._context(code, n) for n in (MAX_THREADS, thread))
                 code.call("swapcontext", INT32, *contexts)
             with code.loop(first, first + WARP) as thread:
-                self._fault_if(code, waits[thread].differs(waits[first]), _DIVERGED)
+                self._fault_if(code, waits[thread].not_equals(waits[first]), _DIVERGED)
                 partner = thread ^ _at(code, self._bits)[thread]
                 _at(code, self._answers)[thread] = _at(code, self._offers)[partner]
-            stop_if(waits[first].differs(_SHUFFLE) | state[_FAULT].differs(0))
+            stop_if(waits[first].not_equals(_SHUFFLE) | state[_FAULT].not_equals(0))
 
 
 def _at(code, array):

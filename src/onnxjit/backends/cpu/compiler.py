@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from onnxjit.backends import cpu
 from onnxjit.backends.cpu.constants import Constants
 from onnxjit.backends.cpu.lowering import CPU_RULES
-from onnxjit.backends.cpu.plan_builder import Planner
-from onnxjit.backends.cpu.template import Machine
+from onnxjit.backends.cpu.plan_builder import PlanBuilder
+from onnxjit.backends.cpu.template import LoweringContext
 from onnxjit.base.settings import Settings
 from onnxjit.codegen.isa import target as targets
 from onnxjit.codegen.isa.target import Target
@@ -41,8 +41,10 @@ class Compiler:
         def lower(outputs: Sequence[Tensor], layouts: Layouts) -> list[Tensor]:
             if self.settings.optimize:
                 outputs = run_image_by_image(outputs, layouts, dump)
-            return CPU_RULES.apply(outputs, dump, Machine(self.target, self.settings, layouts))
+            return CPU_RULES.apply(
+                outputs, dump, LoweringContext(self.target, self.settings, layouts)
+            )
 
         with dump.origins.naming_failed_checks():
             schedule = schedule_region(region, lower, dump, optimize=self.settings.optimize)
-            return Planner(self.target, dump).build(region, schedule, self._constants)
+            return PlanBuilder(self.target, dump).build(region, schedule, self._constants)

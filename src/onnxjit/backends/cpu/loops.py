@@ -5,25 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from onnxjit.backends.cpu.template import Phase
-from onnxjit.codegen.loops.emitter import Position, steps
+from onnxjit.codegen.loops.emitter import ExprEmitter, vector_chunks
 from onnxjit.codegen.loops.expressions import Access
-from onnxjit.codegen.loops.loop_nest import Nest, extent
+from onnxjit.codegen.loops.loop_nest import LoopNest, extent
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim, Symbol
 from onnxjit.passes.schedule.layout import typical
 
 # Elements in a task: enough to hide its index arithmetic.
 _GRAIN = 2048
-_LEAST_SPARE_ROOM = 32
+_MIN_SPARE_ROOM = 32
 # A loop of so few terms is cheap to compile twice: for whole vectors, and for the rest.
-_MOST_PEELED_TERMS = 8
+_MAX_PEELED_TERMS = 8
 
 
 class Loops:
     """Chooses the axis of a nest that vectors run along, and emits loops over its axes."""
 
     def __init__(
-        self, nest: Nest, vector_bytes: int, allowed: Sequence[Symbol] | None = None
+        self, nest: LoopNest, vector_bytes: int, allowed: Sequence[Symbol] | None = None
     ) -> None:
         """Vectors run along one of the `allowed` axes, if those are given, or along none."""
         self.nest = nest
@@ -42,15 +42,15 @@ class Loops:
     def lanes_along(self, axis: Symbol) -> int:
         return self.lanes if axis is self.vector_axis else 1
 
-    def locate(self, position: Position) -> Position:
+    def locate(self, position: ExprEmitter) -> ExprEmitter:
         """Turn a position in the nest's axes into one in the symbols of its terms."""
-        return Position(
+        return ExprEmitter(
             position.builder, position.index, position.lanes, position.mask, self.nest.index
         )
 
     def in_parallel(
         self, phase: Phase, axes: Sequence[Symbol], inner: Dim = 1
-    ) -> Iterator[Position]:
+    ) -> Iterator[ExprEmitter]:
         """Share `axes` out as tasks. Each position stands for `inner` elements of work."""
         blocks = self._blocks(axes, inner)
         counts = [dims.ceildiv(extent(axis), blocks[axis]) for axis in blocks]
@@ -63,13 +63,13 @@ class Loops:
             for (axis, block), count, number in zip(
                 blocks.items(), counts, phase.split(task, counts), strict=True
             ):
-                length = phase.settle(block)
+                length = phase.materialize(block)
                 start = number * length
                 if extent(axis) % block != 0:
                     left = extent(axis) - start
                     length = extent(axis) if count == 1 else dims.minimum(length, left)
                 spans[axis] = start, length
-            yield from self.in_order(Position(phase), axes, spans)
+            yield from self.in_order(ExprEmitter(phase), axes, spans)
 
     def _blocks(self, axes: Sequence[Symbol], inner: Dim) -> dict[Symbol, Dim]:
         """The piece of each outer axis that one task takes. It takes the other axes whole."""
@@ -86,21 +86,21 @@ class Loops:
                 block = next((b for b in range(block, block // 2, -unit) if size % b == 0), block)
             blocks = {axis: block, **blocks}
             # An axis that turns out short leaves room for more of the next one.
-            room = room // dims.maximum(size, 1) if typical(room) >= _LEAST_SPARE_ROOM else 0
+            room = room // dims.maximum(size, 1) if typical(room) >= _MIN_SPARE_ROOM else 0
         return blocks
 
     def in_order(
         self,
-        position: Position,
+        position: ExprEmitter,
         axes: Sequence[Symbol],
         spans: Mapping[Symbol, tuple[Dim, Dim]] | None = None,
-    ) -> Iterator[Position]:
+    ) -> Iterator[ExprEmitter]:
         """Loop over `axes` on one thread: whole, or over a (start, count) of `spans`."""
         if not axes:
             yield position
             return
         axis, *inner = axes
         start, count = (spans or {}).get(axis, (0, extent(axis)))
-        peel = len(self.nest.terms) <= _MOST_PEELED_TERMS and not self.is_contiguous
-        for step in steps(position.builder, count, self.lanes_along(axis), peel=peel):
+        peel = len(self.nest.terms) <= _MAX_PEELED_TERMS and not self.is_contiguous
+        for step in vector_chunks(position.builder, count, self.lanes_along(axis), peel=peel):
             yield from self.in_order(position.along(axis, step, start), inner, spans)

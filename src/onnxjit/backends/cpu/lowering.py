@@ -8,7 +8,7 @@ from onnxjit.backends.cpu.elementwise import kernel
 from onnxjit.backends.cpu.gemm import bfloat16, integers, paired, rules, thin
 from onnxjit.backends.cpu.gemm.quantized.driver import pack_blocks
 from onnxjit.backends.cpu.reduce import partial, strided_norms
-from onnxjit.backends.cpu.template import TEMPLATES, Machine
+from onnxjit.backends.cpu.template import TEMPLATES, LoweringContext
 from onnxjit.backends.cpu.trees import traversal
 from onnxjit.ir import Tensor
 from onnxjit.passes.pipeline import expanded
@@ -16,7 +16,7 @@ from onnxjit.passes.rewrite.engine import Outcome, RuleSet, rule
 
 
 @rule(None)
-def expand_without_template(tensor: Tensor, machine: Machine) -> Outcome:
+def expand_without_template(tensor: Tensor, machine: LoweringContext) -> Outcome:
     """What no rule has lowered and no template takes is computed from simpler primitives."""
     return expanded(tensor, TEMPLATES)
 

@@ -10,10 +10,10 @@ from onnxjit.backends.cpu.constants import Constants
 from onnxjit.backends.cpu.native import batch_split
 from onnxjit.backends.cpu.native.python_entry import launcher_code
 from onnxjit.backends.cpu.plan_text import plan_lines
-from onnxjit.backends.cpu.size_function import LONGEST_ROW, SIZES, Frame
+from onnxjit.backends.cpu.size_function import MAX_REDUCTION_LENGTH, SIZES, ArgumentTable
 from onnxjit.backends.cpu.template import TEMPLATES, KernelWriter, Routine
 from onnxjit.base import progress
-from onnxjit.base.errors import naming
+from onnxjit.base.errors import error_context
 from onnxjit.codegen.isa.target import Target
 from onnxjit.codegen.llvm.builder import Module
 from onnxjit.codegen.llvm.object_code import assemble
@@ -23,7 +23,7 @@ from onnxjit.ir.region import Region
 from onnxjit.passes.dump import Dump
 from onnxjit.passes.schedule.memory_plan import share_scratch
 from onnxjit.passes.schedule.schedule import Buffer, Kernel, Loop, Schedule, kernels
-from onnxjit.runtime.abi import Cell, Opcode
+from onnxjit.runtime.abi import Opcode, Slot
 from onnxjit.runtime.plan import Control, Launch, Plan, Port
 
 # What a launch costs beside its tasks, in cycles.
@@ -39,11 +39,11 @@ class _Function:
     work_cell: int  # The next cell counts the operations.
 
 
-class Planner:
+class PlanBuilder:
     def __init__(self, target: Target, dump: Dump) -> None:
         self.target, self.dump = target, dump
         self.plan = Plan(launcher_code(target))
-        self.frame = Frame()
+        self.frame = ArgumentTable()
         self._cells: dict[Buffer, int] = {}
         self._functions: dict[Hashable, list[_Function]] = {}
         self._objects: dict[bytes, None] = {}
@@ -59,12 +59,12 @@ class Planner:
         folded = [x for x in read if x.foldable]
         self._cells.update((read[x], frame.add()) for x in folded)
         rows = self._rows_to_split(region, schedule)
-        plan.steps += [Control(Opcode.SPLIT, (int(Cell.PARTS),))] if rows else []
-        frame.estimate(Cell.WORK, work := self._add_steps(schedule.items))
+        plan.steps += [Control(Opcode.SPLIT, (int(Slot.PARTS),))] if rows else []
+        frame.estimate(Slot.WORK, work := self._add_steps(schedule.items))
         if rows:
             batch_split.describe(frame, region, rows, schedule.items, work)
-        frame.assign(Cell.THREAD_BYTES, self._thread_bytes)
-        frame.assign(Cell.MOST_ITERATIONS, self._independent_trips)
+        frame.assign(Slot.THREAD_BYTES, self._thread_bytes)
+        frame.assign(Slot.MAX_ITERATIONS, self._independent_trips)
         cells = [self._cells[read[x]] for x in folded]
         progress.report("packing weights")
         plan.constants = dict(zip(cells, constants.arrays(folded), strict=True))
@@ -106,7 +106,7 @@ class Planner:
         for slot in private_slots:
             self._place_slot(slot)
         self.plan.scratch = range(first, len(self.frame.cells))
-        self.frame.assign(Cell.PRIVATE_COUNT, [self.plan.scratch.stop - first_private])
+        self.frame.assign(Slot.PRIVATE_COUNT, [self.plan.scratch.stop - first_private])
 
     def _place_slot(self, buffers: Sequence[Buffer]) -> None:
         frame, sizes = self.frame, list(dict.fromkeys(buffer.bytes for buffer in buffers))
@@ -179,8 +179,8 @@ class Planner:
         for tensor in kernel.nodes:
             self.frame.limit(tensor.size)
         if (anchor := kernel.anchor) is not None and anchor.size != 0:
-            with naming(kernel.title):
-                self.frame.limit(anchor.inputs[0].size // anchor.size, LONGEST_ROW)
+            with error_context(kernel.title):
+                self.frame.limit(anchor.inputs[0].size // anchor.size, MAX_REDUCTION_LENGTH)
 
     def _generate(self, kernel: Kernel) -> list[_Function]:
         writer = KernelWriter(kernel, self.target)

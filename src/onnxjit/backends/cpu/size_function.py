@@ -15,19 +15,19 @@ from onnxjit.codegen.llvm.values import Pointer, Value
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim, Expression, Relation, Symbol
 from onnxjit.ir.region import ELEMENT_LIMIT, RegionInput
-from onnxjit.runtime.abi import LARGEST_SIZE, Cell, Verdict
+from onnxjit.runtime.abi import MAX_SIZE, GuardResult, Slot
 
 SIZES = "sizes"
 # Of the elements behind one result. A task may fold them all, and nothing interrupts a task.
-LONGEST_ROW = 1 << 35
-_MOST_WORK = 1 << 60
+MAX_REDUCTION_LENGTH = 1 << 35
+_MAX_WORK = 1 << 60
 # Below this, the terms of an expression have not wrapped, and neither has their sum.
 _LARGEST_TERM = 1 << 56
 
 
-class Frame:
+class ArgumentTable:
     def __init__(self) -> None:
-        self.cells = [0] * len(Cell)
+        self.cells = [0] * len(Slot)
         self._inputs: list[tuple[RegionInput, int]] = []
         self._shared: dict[Dim, int] = {}
         self._computed: list[tuple[int, Sequence[Dim]]] = []
@@ -64,11 +64,11 @@ class Frame:
     def estimate(self, cell: int, work: Dim) -> None:
         """Have a cell hold an amount of work, which saturates where it would overflow."""
         if isinstance(work, int):
-            self.cells[cell] = min(work, _MOST_WORK)
+            self.cells[cell] = min(work, _MAX_WORK)
         else:
             self._estimates.append((cell, work))
 
-    def limit(self, size: Dim, most: int = LARGEST_SIZE) -> None:
+    def limit(self, size: Dim, most: int = MAX_SIZE) -> None:
         """Refuse a call in which `size` is too large: by default, for index arithmetic."""
         if isinstance(size, Expression):
             self._limited[size, most] = None
@@ -83,19 +83,19 @@ class Frame:
             for described, cell in self._inputs:
                 code.read_input(described, code.frame + cell)
             for expression, relation in guards:
-                fails = {">=": Value.__lt__, "==": Value.differs, "!=": Value.equals}[relation]
+                fails = {">=": Value.__lt__, "==": Value.not_equals, "!=": Value.equals}[relation]
                 code.misses.append(fails(code.index(expression), 0))
-            code.leave_if_any(code.misses, Verdict.MISS)
+            code.leave_if_any(code.misses, GuardResult.MISS)
             # These come first, since the error for a size that is too large names the most work.
             for cell, work in self._estimates:
-                code.frame[cell] = code.roughly(work).at_most(_MOST_WORK).convert(INT64)
+                code.frame[cell] = code.roughly(work).min(_MAX_WORK).convert(INT64)
             checked = [*(size for size, _ in self._limited), *(left for left, _ in guards)]
             terms = dict.fromkeys(term for dim in checked for term in dims.varying_terms(dim))
             too_large = [abs(code.roughly(term)) > _LARGEST_TERM for term in terms]
             too_large += [code.index(size) > most for size, most in self._limited]
-            code.leave_if_any(too_large, Verdict.TOO_LARGE)
+            code.leave_if_any(too_large, GuardResult.TOO_LARGE)
             for cell, choices in self._computed:
-                code.frame[cell] = reduce(Value.at_least, map(code.index, choices))
+                code.frame[cell] = reduce(Value.max, map(code.index, choices))
         return module
 
 
@@ -105,10 +105,10 @@ class _Sizes(Builder):
         [self.frame] = self.arguments
         self.misses: list[Value] = []
 
-    def leave_if_any(self, conditions: list[Value], verdict: Verdict) -> None:
+    def leave_if_any(self, conditions: list[Value], verdict: GuardResult) -> None:
         if conditions:
-            with self.when(reduce(Value.__or__, conditions)):
-                self.leave(verdict)
+            with self.if_then(reduce(Value.__or__, conditions)):
+                self.ret(verdict)
             conditions.clear()
 
     def read_input(self, described: RegionInput, cells: Pointer) -> None:
@@ -117,12 +117,14 @@ class _Sizes(Builder):
         if described.exact is None and described.elements is None:
             return
         # The elements are there only if the shape is the one that was traced.
-        self.misses += [cells[1 + a].differs(dims.hint(n)) for a, n in enumerate(described.sizes)]
-        self.leave_if_any(self.misses, Verdict.MISS)
+        self.misses += [
+            cells[1 + a].not_equals(dims.hint(n)) for a, n in enumerate(described.sizes)
+        ]
+        self.leave_if_any(self.misses, GuardResult.MISS)
         data = cells[0].as_pointer(described.tensor.dtype)
         if described.exact is not None:
             expected = np.frombuffer(described.exact.tobytes(), np.uint8).tolist()
-            self.misses += [data.cast(UINT8)[n].differs(byte) for n, byte in enumerate(expected)]
+            self.misses += [data.cast(UINT8)[n].not_equals(byte) for n, byte in enumerate(expected)]
         for number, element in enumerate(described.elements or ()):
             self._match(data[number].convert(INT64), element)
             for symbol in dims.symbols(element):
@@ -134,13 +136,13 @@ class _Sizes(Builder):
             if symbol not in self._symbols:
                 self.bind(symbol, actual if expected == symbol.dim else -actual)
                 return
-        self.misses.append(actual.differs(expected))
+        self.misses.append(actual.not_equals(expected))
 
     def roughly(self, dim: Dim) -> Value:
         """Compute in floating point, which cannot overflow."""
         functions: dims.Functions = {
-            "floordiv": lambda a, b: self.value(a, FLOAT64) / self.value(b, FLOAT64).at_least(1),
-            "minimum": lambda a, b: self.value(a, FLOAT64).at_most(b),
-            "maximum": lambda a, b: self.value(a, FLOAT64).at_least(b),
+            "floordiv": lambda a, b: self.value(a, FLOAT64) / self.value(b, FLOAT64).max(1),
+            "minimum": lambda a, b: self.value(a, FLOAT64).min(b),
+            "maximum": lambda a, b: self.value(a, FLOAT64).max(b),
         }
         return dims.evaluate(dim, lambda s: self.symbol_value(s).convert(FLOAT64), functions)

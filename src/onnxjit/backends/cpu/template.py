@@ -14,19 +14,19 @@ from onnxjit.codegen.llvm import atomics
 from onnxjit.codegen.llvm.builder import Address, Module
 from onnxjit.codegen.llvm.values import Pointer, Value
 from onnxjit.codegen.loops.emitter import KernelBuilder
-from onnxjit.codegen.loops.expressions import TARGET, Lowering
+from onnxjit.codegen.loops.expressions import TARGET, ExprBuilder
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim, Symbol
 from onnxjit.ir.tensor import Primitive, Tensor
 from onnxjit.passes.schedule.layout import Layouts
 from onnxjit.passes.schedule.schedule import Kernel
-from onnxjit.runtime.abi import ALIGNMENT, Context, Status
+from onnxjit.runtime.abi import ALIGNMENT, CallContext, Status
 
 F = TypeVar("F", bound=Callable[..., object])
 
 
 @dataclass(frozen=True)
-class Machine:
+class LoweringContext:
     """What the rules of `CPU_RULES` receive after the node."""
 
     target: Target
@@ -63,7 +63,7 @@ class Routine(Protocol):
     def __hash__(self) -> int: ...
 
 
-class KernelWriter(Lowering):
+class KernelWriter(ExprBuilder):
     def __init__(self, kernel: Kernel, target: Target) -> None:
         super().__init__(kernel)
         self.target = target
@@ -96,7 +96,7 @@ class Phase(KernelBuilder):
         parameters = (Address(INT64), Address(INT64, constant=True), INT64, INT64, Address(UINT8))
         super().__init__(writer.module, f"phase{len(writer.phases)}", parameters)
         self._context, self._operands, self._begin, self._end, self._memory = self.arguments
-        self._frame = self._context[Context.FRAME].as_pointer(INT64, constant=True)
+        self._frame = self._context[CallContext.FRAME].as_pointer(INT64, constant=True)
         self.sizes: dict[Symbol, Value] = {}
         self.task_count: Dim = 0
         self.work: Dim = 0
@@ -135,7 +135,7 @@ class Phase(KernelBuilder):
             yield 0
             return
         with self.loop(self._begin, self._end) as number:
-            yield self.name(number, count)
+            yield self.as_dim(number, count)
 
     def memory(self, dtype: DType, count: Dim) -> Pointer:
         """Uninitialised elements that belong to this thread. They last while the function runs."""
@@ -144,9 +144,12 @@ class Phase(KernelBuilder):
         return (self._memory + start).cast(dtype)
 
     def fail(self, check: int, value: Value, limit: Value) -> None:
-        context = self._context[Context.ROOT].as_pointer(INT64)
-        with self.when(
-            atomics.replace(context + Context.STATUS, Status.RUNNING, Status.CHECK_FAILED)
+        context = self._context[CallContext.ROOT].as_pointer(INT64)
+        with self.if_then(
+            atomics.replace(context + CallContext.STATUS, Status.RUNNING, Status.CHECK_FAILED)
         ):
-            context[Context.CHECK], context[Context.CHECK_STEP] = check, self._context[Context.STEP]
-            context[Context.CHECK_VALUE], context[Context.CHECK_LIMIT] = value, limit
+            context[CallContext.CHECK], context[CallContext.CHECK_STEP] = (
+                check,
+                self._context[CallContext.STEP],
+            )
+            context[CallContext.CHECK_VALUE], context[CallContext.CHECK_LIMIT] = value, limit

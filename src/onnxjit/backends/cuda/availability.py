@@ -9,7 +9,7 @@ from onnxjit.backends.cuda.libraries.cudnn import CUDNN
 from onnxjit.backends.cuda.libraries.loading import Library
 
 
-def obstacle() -> Unavailable | None:
+def unavailable_reason() -> Unavailable | None:
     try:
         _require_gpu()
         for library in (CUBLAS, CUDNN):

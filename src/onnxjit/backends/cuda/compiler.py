@@ -7,12 +7,17 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from onnxjit.backends.cuda.device import modules
-from onnxjit.backends.cuda.device.memory import Block
-from onnxjit.backends.cuda.device.stream import Lane
+from onnxjit.backends.cuda.device.memory import DeviceBlock
+from onnxjit.backends.cuda.device.stream import Stream
 from onnxjit.backends.cuda.kernels import conv, gemm, reductions, scatters
-from onnxjit.backends.cuda.kernels.elementwise import RUN
+from onnxjit.backends.cuda.kernels.elementwise import VECTOR_WIDTH
 from onnxjit.backends.cuda.kernels.phase import Parameter, Phase, Reporting
-from onnxjit.backends.cuda.kernels.template import TEMPLATES, KernelWriter, LibraryCall, Machine
+from onnxjit.backends.cuda.kernels.template import (
+    TEMPLATES,
+    KernelWriter,
+    LibraryCall,
+    LoweringContext,
+)
 from onnxjit.backends.cuda.plan import (
     STATUS,
     ZERO,
@@ -45,7 +50,7 @@ _IN_LIBRARIES = (linalg.MATMUL, linalg.CONVOLUTION)
 
 
 @rule(None)
-def expand_without_template(tensor: Tensor, machine: Machine) -> Outcome:
+def expand_without_template(tensor: Tensor, machine: LoweringContext) -> Outcome:
     return expanded(tensor, TEMPLATES)
 
 
@@ -59,31 +64,33 @@ CUDA_RULES = RuleSet(
 )
 
 
-def gap(tensor: Tensor) -> str | None:
+def unsupported_reason(tensor: Tensor) -> str | None:
     """Why the GPU cannot compute this node from its inputs."""
     if tensor.foldable or tensor.op.role is not Role.ANCHOR or tensor.op in _IN_LIBRARIES:
         return None
     if tensor.op is TOP_K:
         count = tensor.shape[tensor.attrs["axis"]]
         length = tensor.inputs[0].shape[tensor.attrs["axis"]]
-        if not any(dims.known_at_most(size, reductions.MOST_CHOSEN) for size in (count, length)):
-            return f"it may choose more than {reductions.MOST_CHOSEN} elements"
+        if not any(dims.known_at_most(size, reductions.MAX_CHOSEN) for size in (count, length)):
+            return f"it may choose more than {reductions.MAX_CHOSEN} elements"
     if tensor.op in TEMPLATES:
         return None
     if tensor.op.expand is None:
         return f"it has no GPU kernel for {tensor.op}"
     given = parts_of(tensor.inputs)
     parts = topological([tensor.op.expand(tensor)], given.__contains__)
-    return next((reason for x in parts if x not in given and (reason := gap(x))), None)
+    return next(
+        (reason for x in parts if x not in given and (reason := unsupported_reason(x))), None
+    )
 
 
 class Compiler:
     """One for each session, whose plans share the weights on the device."""
 
-    def __init__(self, lane: Lane, *, optimize: bool, deterministic: bool) -> None:
+    def __init__(self, lane: Stream, *, optimize: bool, deterministic: bool) -> None:
         self._lane, self._optimize, self._deterministic = lane, optimize, deterministic
         # Holding the tensors keeps them interned, so that a later trace finds the same objects.
-        self._constants: dict[Tensor, Block] = {}
+        self._constants: dict[Tensor, DeviceBlock] = {}
 
     def compile(self, region: Region) -> Plan:
         dump = Dump(Origins(region.nodes))
@@ -96,7 +103,7 @@ class Compiler:
         def lower(outputs: Sequence[Tensor], layouts: Layouts) -> list[Tensor]:
             if self._optimize:
                 outputs = gemm.join_siblings(outputs, dump)
-            machine = Machine(lane.options, self._deterministic, layouts)
+            machine = LoweringContext(lane.options, self._deterministic, layouts)
             return CUDA_RULES.apply(outputs, dump, machine)
 
         schedule = schedule_region(region, lower, dump, optimize=self._optimize)
@@ -109,7 +116,7 @@ class Compiler:
         dump.write_plan(region, lambda: plan_lines(plan, planner.sources(), constants))
         return plan
 
-    def _constant(self, tensor: Tensor) -> Block:
+    def _constant(self, tensor: Tensor) -> DeviceBlock:
         if tensor not in self._constants:
             array, lane = np.asarray(evaluate([tensor])[0], order="C"), self._lane
             block = lane.pool.allocate(array.nbytes)
@@ -122,10 +129,10 @@ class Compiler:
 
 
 class _Planner:
-    def __init__(self, lane: Lane, dump: Dump) -> None:
+    def __init__(self, lane: Stream, dump: Dump) -> None:
         self.plan, self._device, self._dump = Plan(), lane.device, dump
         self._cells: dict[Buffer | Symbol, int] = {}
-        self._written: dict[Hashable, list[LibraryCall | tuple[modules.Function, Phase]]] = {}
+        self._written: dict[Hashable, list[LibraryCall | tuple[modules.GpuFunction, Phase]]] = {}
 
     def build(self, region: Region, schedule: Schedule) -> Plan:
         plan = self.plan
@@ -141,7 +148,7 @@ class _Planner:
         plan.steps = self._steps(schedule.items)
         return plan
 
-    def sources(self) -> dict[modules.Function, str]:
+    def sources(self) -> dict[modules.GpuFunction, str]:
         steps = (step for each in self._written.values() for step in each)
         phases = (step for step in steps if not isinstance(step, LibraryCall))
         return {function: modules.source(phase) for function, phase in phases}
@@ -191,8 +198,8 @@ class _Planner:
                 steps.append(Launch(function, phase.blocks, [*map(operand, phase.parameters)]))
         return steps
 
-    def _write(self, kernel: Kernel) -> list[LibraryCall | tuple[modules.Function, Phase]]:
-        alignment = RUN if kernel.start % RUN == 0 else 1
+    def _write(self, kernel: Kernel) -> list[LibraryCall | tuple[modules.GpuFunction, Phase]]:
+        alignment = VECTOR_WIDTH if kernel.start % VECTOR_WIDTH == 0 else 1
         key = kernel.structure(), alignment
         if key not in self._written:
             self.plan.sizes.update(tensor.size for tensor in kernel.nodes)

@@ -12,20 +12,20 @@ import numpy as np
 from onnxjit.backends.cuda.device import driver
 from onnxjit.backends.cuda.device.arrays import CudaArray
 from onnxjit.backends.cuda.device.memory import aligned
-from onnxjit.backends.cuda.device.stream import Lane
+from onnxjit.backends.cuda.device.stream import Stream
 from onnxjit.backends.cuda.plan import STATUS, STATUS_CELLS, ZERO, Call, Plan, Port, bind
 from onnxjit.base.errors import Fail
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim, Symbol
-from onnxjit.runtime.abi import LARGEST_SIZE
+from onnxjit.runtime.abi import MAX_SIZE
 from onnxjit.runtime.devices import Destination, DeviceArray
 
 # Arrays up to this size travel together through page-locked memory, inside the graph. A larger
 # one is faster without that copy on the host.
 _SMALL_BYTES = 256 << 10
 _VECTOR_BYTES = 16
-_MOST_LAYOUTS = 64
-_MOST_LAUNCHES_IN_A_GRAPH = 10_000
+_MAX_LAYOUTS = 64
+_MAX_LAUNCHES_IN_A_GRAPH = 10_000
 
 
 class _Layout:
@@ -40,7 +40,7 @@ class _Layout:
         def size(dim: Dim) -> int:
             return dims.hint(dims.substitute(dim, sizes))
 
-        if max(map(size, plan.sizes), default=0) > LARGEST_SIZE:
+        if max(map(size, plan.sizes), default=0) > MAX_SIZE:
             raise Fail("these inputs need a tensor that is too large to address")
         self.command = bind(plan.steps, size)
         self.shapes = [tuple(map(size, port.shape)) for port in plan.outputs]
@@ -72,7 +72,7 @@ class _Layout:
 
 
 class Executable:
-    def __init__(self, plan: Plan, lane: Lane) -> None:
+    def __init__(self, plan: Plan, lane: Stream) -> None:
         self.plan, self._lane = plan, lane
         self._layouts: dict[tuple[Any, ...], _Layout] = {}
 
@@ -102,7 +102,7 @@ class Executable:
         key = (*sizes.values(), *on_host)
         layout = self._layouts.pop(key, None) or _Layout(self.plan, sizes, on_host)
         self._layouts[key] = layout
-        if len(self._layouts) > _MOST_LAYOUTS:
+        if len(self._layouts) > _MAX_LAYOUTS:
             del self._layouts[next(iter(self._layouts))]
         return layout
 
@@ -167,7 +167,7 @@ class Executable:
                     lane.upload(arena + offsets[cell], x)
             if (
                 lane.options.enable_cuda_graph
-                and layout.command.launches <= _MOST_LAUNCHES_IN_A_GRAPH
+                and layout.command.launches <= _MAX_LAUNCHES_IN_A_GRAPH
             ):
                 lane.replay((layout, *resident.values()), enqueue)
             else:

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.backends.cuda.device.memory import Block
-from onnxjit.backends.cuda.device.modules import Function
-from onnxjit.backends.cuda.device.stream import Lane
-from onnxjit.backends.cuda.libraries.cublas import Product
+from onnxjit.backends.cuda.device.memory import DeviceBlock
+from onnxjit.backends.cuda.device.modules import GpuFunction
+from onnxjit.backends.cuda.device.stream import Stream
+from onnxjit.backends.cuda.libraries.cublas import GemmProblem
 from onnxjit.backends.cuda.libraries.cudnn import Convolution
 from onnxjit.base.dtypes import DType
 from onnxjit.base.errors import Fail
@@ -23,9 +23,9 @@ from onnxjit.runtime.plan import Failure
 
 ZERO, STATUS = 0, 1  # The first cells of every frame.
 STATUS_CELLS = 3
-_MOST_BLOCKS = (1 << 31) - 1
+_MAX_BLOCKS = (1 << 31) - 1
 # A longer loop is not written out in a graph, and stops this often to see whether it should go on.
-_MOST_TRIPS_AT_ONCE = 512
+_MAX_TRIPS_AT_ONCE = 512
 
 # What a cell holds, plus a number.
 Operand = tuple[int, Dim]
@@ -36,7 +36,7 @@ Sizer = Callable[[Dim], int]
 class Call:
     """The state of one run."""
 
-    lane: Lane
+    lane: Stream
     frame: list[int]
     check_running: Callable[[], None]
 
@@ -57,14 +57,14 @@ class Command:
 
 @dataclass(frozen=True)
 class Launch:
-    function: Function
+    function: GpuFunction
     blocks: Dim
     operands: Sequence[Operand]
 
     def bind(self, size: Sizer) -> Command | None:
         function, blocks = self.function, size(self.blocks)
         operands = [(cell, size(number)) for cell, number in self.operands]
-        if blocks > _MOST_BLOCKS:
+        if blocks > _MAX_BLOCKS:
             raise Fail(
                 f"these inputs need {blocks:,} blocks of GPU threads, past the limit of 2^31"
             )
@@ -77,7 +77,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Library:
-    problem: Product | Convolution
+    problem: GemmProblem | Convolution
     operands: Sequence[Operand]  # The result comes last.
     result_bytes: Dim
 
@@ -92,14 +92,14 @@ class Library:
 
 
 class _LibraryWork:
-    def __init__(self, problem: Product | Convolution, operands: list[tuple[int, int]]) -> None:
+    def __init__(self, problem: GemmProblem | Convolution, operands: list[tuple[int, int]]) -> None:
         self._problem, self._operands = problem, operands
         self._pieces: Any = None
 
     def __call__(self, call: Call) -> None:
         lane = call.lane
         left, right, result = (call.frame[cell] + offset for cell, offset in self._operands)
-        if isinstance(self._problem, Product):
+        if isinstance(self._problem, GemmProblem):
             lane.cublas.multiply(self._problem, left, right, result)
             return
         # Held here, so that a capture finds the algorithm that the first run chose.
@@ -128,7 +128,7 @@ class Repeat:
         def enqueue(call: Call) -> None:
             frame = call.frame
             for number in range(trips):
-                if self.condition is not None or (number + 1) % _MOST_TRIPS_AT_ONCE == 0:
+                if self.condition is not None or (number + 1) % _MAX_TRIPS_AT_ONCE == 0:
                     call.check_running()
                     if call.read(STATUS, np.int64):
                         return
@@ -141,7 +141,7 @@ class Repeat:
 
         if not trips:
             return None
-        waits = self.condition is not None or trips >= _MOST_TRIPS_AT_ONCE
+        waits = self.condition is not None or trips >= _MAX_TRIPS_AT_ONCE
         return Command(enqueue, float("inf") if waits else trips * body.launches)
 
 
@@ -170,7 +170,7 @@ class Plan:
     cells: int = 2
     inputs: list[Port] = field(default_factory=list)
     outputs: list[Port] = field(default_factory=list)
-    constants: dict[int, Block] = field(default_factory=dict)  # By cell.
+    constants: dict[int, DeviceBlock] = field(default_factory=dict)  # By cell.
     scratch: dict[int, set[Dim]] = field(default_factory=dict)  # The bytes that each cell may need.
     sizes: set[Dim] = field(default_factory=set)  # Of every tensor, stored or not.
     steps: list[Step] = field(default_factory=list)

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import xxhash
 
-from onnxjit.backends.cuda.device.modules import Function
+from onnxjit.backends.cuda.device.modules import GpuFunction
 from onnxjit.backends.cuda.plan import Launch, Library, Plan, Step
 from onnxjit.ir import Tensor
 from onnxjit.ir.evaluator import evaluate
 
 
 def plan_lines(
-    plan: Plan, sources: Mapping[Function, str], constants: Mapping[int, Tensor]
+    plan: Plan, sources: Mapping[GpuFunction, str], constants: Mapping[int, Tensor]
 ) -> Iterator[str]:
     """`sources` gives each function as the dump's `FILE:FUNCTION`."""
     for role, ports in (("input", plan.inputs), ("output", plan.outputs)):
@@ -28,7 +28,7 @@ def plan_lines(
     yield from (f"may raise {x.error.__name__}: {x.message}" for x in plan.failures)
 
 
-def _step_lines(steps: Sequence[Step], sources: Mapping[Function, str]) -> Iterator[str]:
+def _step_lines(steps: Sequence[Step], sources: Mapping[GpuFunction, str]) -> Iterator[str]:
     for step in steps:
         if isinstance(step, Launch):
             yield f"launch {sources[step.function]} {step.operands}, blocks {step.blocks}"

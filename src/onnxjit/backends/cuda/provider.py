@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 
-from onnxjit.backends.cuda.compiler import Compiler, gap
+from onnxjit.backends.cuda.compiler import Compiler, unsupported_reason
 from onnxjit.backends.cuda.device import driver
-from onnxjit.backends.cuda.device.stream import Lane
+from onnxjit.backends.cuda.device.stream import Stream
 from onnxjit.backends.cuda.execution import Executable
 from onnxjit.backends.cuda.options import Options
 from onnxjit.base.errors import Fail
@@ -28,11 +28,11 @@ class CudaProvider(DeviceProvider):
         if deterministic and options.cudnn_conv_algo_search == "EXHAUSTIVE":
             # Timings differ between processes, and so would the algorithm.
             options = dataclasses.replace(options, cudnn_conv_algo_search="HEURISTIC")
-        self._lane = Lane(driver.device(options.device_id), options)
+        self._lane = Stream(driver.device(options.device_id), options)
         self._compiler = Compiler(self._lane, optimize=optimize, deterministic=deterministic)
 
     def gap(self, tensor: Tensor) -> str | None:
-        reason = gap(tensor)
+        reason = unsupported_reason(tensor)
         if reason and self._strict:
             raise Fail(f"{self._strict} is set, and {CUDA} cannot run this node: {reason}")
         return reason

@@ -21,7 +21,7 @@ Table = DelimitedTable | ParquetTable
 _DELIMITED = (".csv", ".tsv", ".txt")
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 _CELLS_PER_BATCH = 1 << 18
-_MOST_ROWS_PER_BATCH = 4096
+_MAX_ROWS_PER_BATCH = 4096
 
 
 def is_table(path: str) -> bool:
@@ -107,7 +107,7 @@ def _score_batches(
     )
     if isinstance(table, DelimitedTable):
         table.numeric_columns = scorer.numeric_columns
-    roomy = min(_MOST_ROWS_PER_BATCH, 1 + _CELLS_PER_BATCH // max(1, len(table.columns)))
+    roomy = min(_MAX_ROWS_PER_BATCH, 1 + _CELLS_PER_BATCH // max(1, len(table.columns)))
     done = 0
     with terminal.progress("Scoring") as update:
         for rows in table.batches(scorer.fixed_rows or arguments.batch_size or roomy):

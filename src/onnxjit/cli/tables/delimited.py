@@ -16,7 +16,7 @@ import numpy as np
 from onnxjit import InvalidArgument
 from onnxjit.base.dtypes import STRING, Array, DType, Kind
 from onnxjit.cli import CommandError, scalars
-from onnxjit.cli.tables.records import Record, Records
+from onnxjit.cli.tables.records import CsvRecord, Records
 from onnxjit.tools.scoring import MISSING, narrowed
 
 _PLAIN_CHARACTERS = {mark: re.compile(f"[-+0-9eE{mark}\n]*") for mark in ("", ".", ",")}
@@ -53,7 +53,7 @@ class DelimitedTable:
         self._records.close()
 
     def _read_header(self) -> None:
-        self._rows: Iterator[Record] = iter(self._records)
+        self._rows: Iterator[CsvRecord] = iter(self._records)
         if self._header is False:
             self.columns = [str(position + 1) for position in range(self._look_for_width())]
             self._names_row = 0
@@ -92,7 +92,7 @@ class DelimitedTable:
         while chunk := list(itertools.islice(counted, rows)):
             yield _Rows(self, chunk)
 
-    def _counted_rows(self) -> Iterator[Record]:
+    def _counted_rows(self) -> Iterator[CsvRecord]:
         """A row of empty cells is a gap in the sheet, unless values may be missing."""
         width, last = len(self.columns), self._names_row
         for number, cells in self._rows:
@@ -179,7 +179,7 @@ def _mark(text: str) -> str:
 @dataclass
 class _Rows:
     table: DelimitedTable
-    rows: list[Record]
+    rows: list[CsvRecord]
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from onnxjit.cli import CommandError
 
 # A row's number in a spreadsheet, and its cells. An empty line has none.
-Record = tuple[int, list[str]]
+CsvRecord = tuple[int, list[str]]
 
 # In order of preference, because names hold commas more often than they hold the others.
 _DELIMITERS = "\t;,|"
@@ -38,7 +38,7 @@ class Records:
     def close(self) -> None:
         self._file.close()
 
-    def __iter__(self) -> Iterator[Record]:
+    def __iter__(self) -> Iterator[CsvRecord]:
         csv.field_size_limit(_LONGEST_CELL)
         reader = csv.reader(
             self._lines, delimiter=self.delimiter, skipinitialspace=self._is_spaced, strict=True

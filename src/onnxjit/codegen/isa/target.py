@@ -21,7 +21,7 @@ class Target:
     vector_bytes: int
     registers: int
     # Whether vector additions have pipelines of their own, as many as multiply-adds have.
-    has_adders: bool = False
+    has_separate_fadd_pipes: bool = False
     # Whether float products were measured to gain a tenth from using those. On Zen 3 they do not.
     pairing_pays: bool = False
 

@@ -104,7 +104,7 @@ class Builder:
     def __exit__(self, *_: object) -> None:
         self._prologue.branch(self.function.blocks[1])
         if not self.code.block.is_terminated:
-            self.leave(0)
+            self.ret(0)
 
     @property
     def code(self) -> Any:
@@ -223,23 +223,25 @@ class Builder:
         self._symbols[symbol] = value
         return symbol.dim
 
-    def name(self, value: Value, extent: Dim | None = None) -> Dim:
+    def as_dim(self, value: Value, extent: Dim | None = None) -> Dim:
         """Make a `Dim` of an int64 that is not negative, and is below `extent` if that is given."""
         self._counters += 1
         return self.bind(Symbol(f"n{self._counters}", extent=extent), value)
 
-    def settle(self, dim: Dim, extent: Dim | None = None) -> Dim:
+    def materialize(self, dim: Dim, extent: Dim | None = None) -> Dim:
         """Compute `dim`, which is not negative, and stand a symbol in for it."""
-        return dim if isinstance(dim, int) else self.name(self.index(dim), extent)
+        return dim if isinstance(dim, int) else self.as_dim(self.index(dim), extent)
 
     def split(self, number: Dim, counts: Sequence[Dim]) -> list[Dim]:
         """The digits of `number`, where each is below its count."""
         digits: list[Dim] = []
         for count in reversed(counts[1:]):
-            higher = number if count == 1 else self.settle(number // count)
-            digits.insert(0, 0 if count == 1 else self.settle(number - higher * count, count))
+            higher = number if count == 1 else self.materialize(number // count)
+            digits.insert(0, 0 if count == 1 else self.materialize(number - higher * count, count))
             number = higher
-        return [0 if count == 1 else self.settle(number, count) for count in counts[:1]] + digits
+        return [
+            0 if count == 1 else self.materialize(number, count) for count in counts[:1]
+        ] + digits
 
     def lane_numbers(self, lanes: int) -> Dim:
         """The vector 0, 1, 2... as a `Dim`."""
@@ -274,8 +276,8 @@ class Builder:
             return self.symbol_value(atom)
         left, right = self.index(atom.left), self.index(atom.right)
         if atom.function != "floordiv":
-            return left.at_most(right) if atom.function == "minimum" else left.at_least(right)
-        divisor = (right if isinstance(atom.right, int) else right.at_least(1)).bitcast(UINT64)
+            return left.min(right) if atom.function == "minimum" else left.max(right)
+        divisor = (right if isinstance(atom.right, int) else right.max(1)).bitcast(UINT64)
         if dims.bounds(atom.left)[0] >= 0:
             return (left.bitcast(UINT64) / divisor).bitcast(INT64)
         # For a negative dividend, floor(a / b) is ~(~a / b).
@@ -333,7 +335,7 @@ class Builder:
             self.code.branch(block)
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def if_then(self, condition: Value) -> Iterator[None]:
         """Run the block if a scalar bool is true. Nothing is moved out of it."""
         body, after = self.function.append_basic_block(), self.function.append_basic_block()
         with self._scope(body, is_loop=False):
@@ -366,7 +368,7 @@ class Builder:
             yield 0
             return
         with self.loop(0, count) as counter:
-            yield self.name(counter, count)
+            yield self.as_dim(counter, count)
 
     def unrolled(self, count: Dim, most: int) -> Iterator[Dim]:
         """Like `repeat`, but a fixed count up to `most` is written out."""
@@ -377,7 +379,7 @@ class Builder:
             yield counter
 
     @contextmanager
-    def forever(self) -> Iterator[Callable[[Value], None]]:
+    def while_true(self) -> Iterator[Callable[[Value], None]]:
         """Loop until the function that this yields is called with a true bool."""
         body, after = self.function.append_basic_block(), self.function.append_basic_block()
 
@@ -392,7 +394,7 @@ class Builder:
         self.code.branch(body)
         self.code.position_at_end(after)
 
-    def leave(self, result: Number = 0) -> None:
+    def ret(self, result: Number = 0) -> None:
         """Return from the function."""
         if self._result is None:
             self.code.ret_void()

@@ -53,7 +53,7 @@ class Value:
         self.literal: float | None = None  # Set if every lane is this constant.
 
     def __bool__(self) -> bool:
-        raise TypeError("a Value is not known while generating code; use `when` or `select`")
+        raise TypeError("a Value is not known while generating code; use `if_then` or `select`")
 
     def _binary(self, other: Number, real: str, signed: str, unsigned: str = "") -> Value:
         a, b = self.builder.alike(self, other)
@@ -145,7 +145,7 @@ class Value:
     def equals(self, other: Number) -> Value:
         return self._compare(other, "==")
 
-    def differs(self, other: Number) -> Value:
+    def not_equals(self, other: Number) -> Value:
         """True for NaN."""
         return self._compare(other, "!=")
 
@@ -165,11 +165,11 @@ class Value:
             lambda code: code.select(self.llvm, a.llvm, b.llvm),
         )
 
-    def at_least(self, other: Number) -> Value:
+    def max(self, other: Number) -> Value:
         """The larger, in one instruction. If either is NaN, this value is kept."""
         return (self < other).select(other, self)
 
-    def at_most(self, other: Number) -> Value:
+    def min(self, other: Number) -> Value:
         return (self > other).select(other, self)
 
     def fma(self, factor: Number, addend: Number) -> Value:
@@ -238,7 +238,7 @@ class Value:
         """Change the type as C does. A float outside an integer type gives no set value."""
         source = self.dtype
         if dtype is BOOL and source is not BOOL:
-            return self.differs(0)
+            return self.not_equals(0)
         if llvm_type(source) == llvm_type(dtype):
             return self.bitcast(dtype)
         if is_real(source) and is_real(dtype):
@@ -343,7 +343,7 @@ class Pointer:
                     raw.llvm, typ=llvm_type(stored, lanes), align=self._alignment.literal
                 )
         else:
-            assert lanes > 1, "guard a scalar load with `when`"
+            assert lanes > 1, "guard a scalar load with `if_then`"
             operands = (
                 raw,
                 self._alignment,
@@ -367,12 +367,12 @@ class Pointer:
         if raw.lanes == 1 and mask is None:
             builder.code.store(value.llvm, raw.llvm, align=self._alignment.literal)
             return
-        assert value.lanes > 1, "guard a scalar store with `when`"
+        assert value.lanes > 1, "guard a scalar store with `if_then`"
         mask = self._mask(mask, value.lanes)
         if builder.target.has_masks and not is_real(value.dtype) and value.dtype.itemsize < 8:
             # LLVM 22 joins a truncation to its store. If it then sees a mask of one lane, it
             # writes that lane at its old width, over the neighbours.
-            mask &= builder.hidden(1).differs(0)
+            mask &= builder.hidden(1).not_equals(0)
         operands = (value, raw, self._alignment, mask)
         name = self._intrinsic("store", "scatter", value.lanes)
         builder.emit_call(builder.code, name, ir.VoidType(), operands)

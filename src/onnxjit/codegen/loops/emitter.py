@@ -11,7 +11,7 @@ from onnxjit.base.dtypes import BOOL, INT32, INT64, UINT32, UINT64
 from onnxjit.codegen.llvm.builder import LANES, Builder
 from onnxjit.codegen.llvm.values import Pointer, Value
 from onnxjit.codegen.loops import expressions
-from onnxjit.codegen.loops.expressions import Access, Conditions, Lookup, Result, Term
+from onnxjit.codegen.loops.expressions import Access, Conditions, Expr, Lookup, Result
 from onnxjit.codegen.loops.strided import SHORT_STRIDES, load_strided, store_strided
 from onnxjit.codegen.math import elementwise
 from onnxjit.ir import dims
@@ -29,7 +29,7 @@ class KernelBuilder(Builder):
 
 
 @dataclass(frozen=True)
-class Step:
+class VectorChunk:
     """`lanes` elements along an axis, from `start`. Only those in `mask` exist."""
 
     start: Dim
@@ -37,7 +37,9 @@ class Step:
     mask: Value | None = None
 
 
-def steps(builder: Builder, count: Dim, lanes: int, *, peel: bool = False) -> Iterator[Step]:
+def vector_chunks(
+    builder: Builder, count: Dim, lanes: int, *, peel: bool = False
+) -> Iterator[VectorChunk]:
     """Loop over `count` elements in vectors. This may yield twice: for whole ones, and the rest.
 
     Where masks are cheap, one loop serves both, unless `peel` says that they would cost too much.
@@ -46,23 +48,25 @@ def steps(builder: Builder, count: Dim, lanes: int, *, peel: bool = False) -> It
     always_masks = builder.target.has_masks and lanes <= 16 and not peel
     if rest != 0 and not isinstance(count, int) and always_masks:
         with builder.repeat(dims.ceildiv(count, lanes)) as number:
-            yield Step(number * lanes, lanes, first_lanes(builder, count - number * lanes, lanes))
+            yield VectorChunk(
+                number * lanes, lanes, first_lanes(builder, count - number * lanes, lanes)
+            )
         return
     if whole != 0:
         with builder.repeat(whole) as number:
-            yield Step(number * lanes, lanes)
+            yield VectorChunk(number * lanes, lanes)
     if isinstance(rest, int):
         if rest:
-            yield Step(whole * lanes, lanes, first_lanes(builder, rest, lanes))
+            yield VectorChunk(whole * lanes, lanes, first_lanes(builder, rest, lanes))
         return
-    with builder.when(builder.index(rest) > 0):
-        yield Step(whole * lanes, lanes, first_lanes(builder, rest, lanes))
+    with builder.if_then(builder.index(rest) > 0):
+        yield VectorChunk(whole * lanes, lanes, first_lanes(builder, rest, lanes))
 
 
 def first_lanes(builder: Builder, count: Dim, lanes: int) -> Value:
     if isinstance(count, int):
         return builder.vector([lane < count for lane in range(lanes)], BOOL)
-    return builder.vector(range(lanes), INT32) < builder.index(count).at_most(lanes).convert(INT32)
+    return builder.vector(range(lanes), INT32) < builder.index(count).min(lanes).convert(INT32)
 
 
 def _in_order(dim: Dim) -> list[Symbol]:
@@ -70,7 +74,7 @@ def _in_order(dim: Dim) -> list[Symbol]:
     return sorted(dims.symbols(dim), key=lambda symbol: symbol.text)
 
 
-class Position:
+class ExprEmitter:
     """Gives values to the index symbols of terms. Use it only in the scope that made it."""
 
     def __init__(
@@ -84,26 +88,28 @@ class Position:
         """`axes` gives the terms' symbols in those of `index`, if they are not the same."""
         self._axes = axes or {}
         self.builder, self.index, self.lanes, self.mask = builder, dict(index or {}), lanes, mask
-        self._values: dict[Term, Value] = {}
+        self._values: dict[Expr, Value] = {}
         self._looked_up: dict[Symbol, Dim] = {}
         self._given: Value | None = None
 
     @staticmethod
-    def of(builder: KernelBuilder, index: Sequence[Dim], values: Sequence[Dim]) -> Position:
+    def of(builder: KernelBuilder, index: Sequence[Dim], values: Sequence[Dim]) -> ExprEmitter:
         """Give values to the symbols of a `fresh_index`."""
         pairs = zip(index, values, strict=True)
-        return Position(builder, {s: value for entry, value in pairs for s in dims.symbols(entry)})
+        return ExprEmitter(
+            builder, {s: value for entry, value in pairs for s in dims.symbols(entry)}
+        )
 
-    def at(self, index: Mapping[Symbol, Dim]) -> Position:
-        return Position(self.builder, {**self.index, **index}, self.lanes, self.mask, self._axes)
+    def at(self, index: Mapping[Symbol, Dim]) -> ExprEmitter:
+        return ExprEmitter(self.builder, {**self.index, **index}, self.lanes, self.mask, self._axes)
 
-    def along(self, axis: Symbol | None, step: Step, first: Dim = 0) -> Position:
+    def along(self, axis: Symbol | None, step: VectorChunk, first: Dim = 0) -> ExprEmitter:
         """Put `axis` at `first + step.start`, with the step's lanes running along it."""
         start = first + step.start + self.builder.lane_numbers(step.lanes)
         index = {**self.index, axis: start} if axis else self.index
         if step.lanes == 1:
-            return Position(self.builder, index, self.lanes, self.mask, self._axes)
-        return Position(self.builder, index, step.lanes, step.mask, self._axes)
+            return ExprEmitter(self.builder, index, self.lanes, self.mask, self._axes)
+        return ExprEmitter(self.builder, index, step.lanes, step.mask, self._axes)
 
     def resolve(self, dim: Dim) -> Dim:
         """Express `dim` in symbols that the builder knows."""
@@ -111,12 +117,12 @@ class Position:
             if isinstance(symbol, Lookup) and symbol not in self._looked_up:
                 assert symbol.extent is not None
                 last = self.builder.index(dims.maximum(symbol.extent - 1, 0)).bitcast(UINT64)
-                clamped = self.value(symbol.term).bitcast(UINT64).at_most(last).bitcast(INT64)
-                self._looked_up[symbol] = self.builder.name(clamped, symbol.extent)
+                clamped = self.value(symbol.term).bitcast(UINT64).min(last).bitcast(INT64)
+                self._looked_up[symbol] = self.builder.as_dim(clamped, symbol.extent)
         # Divisions cancel in the axes, but not in lanes that may run past the end of one.
         return dims.substitute(dims.substitute(dim, self._axes), {**self.index, **self._looked_up})
 
-    def value(self, term: Term, given: Value | None = None) -> Value:
+    def value(self, term: Expr, given: Value | None = None) -> Value:
         """A term that is the same in all lanes comes out as a scalar."""
         if given is not None and given is not self._given:
             self._given, self._values, self._looked_up = given, {}, {}
@@ -124,7 +130,7 @@ class Position:
             self._values[term] = self._emit(term)
         return self._values[term]
 
-    def supply(self, term: Term, value: Value) -> None:
+    def supply(self, term: Expr, value: Value) -> None:
         """Give a term's value, which a template has a better way to get."""
         self._values[term] = value
 
@@ -138,12 +144,12 @@ class Position:
         else:
             pointer.store(value.splat(self.lanes), self.mask)
 
-    def pointer(self, term: Term) -> Pointer:
+    def pointer(self, term: Expr) -> Pointer:
         """The address of an element of an operand that is in memory."""
         assert isinstance(term, Access) and not term.conditions
         return self.builder.buffer(term.buffer) + self.resolve(term.offset)
 
-    def _emit(self, term: Term) -> Value:
+    def _emit(self, term: Expr) -> Value:
         builder = self.builder
         match term:
             case expressions.Literal():
@@ -224,9 +230,9 @@ class Position:
         failed = ~self.value(term.holds) & self.value(term.active)
         if self.mask is not None:
             failed &= self.mask
-        with builder.when(failed.any()), builder.repeat(failed.lanes) as lane:
+        with builder.if_then(failed.any()), builder.repeat(failed.lanes) as lane:
             number = builder.value(failed.lanes - 1 - lane)
-            with builder.when(failed.lane(number)):
+            with builder.if_then(failed.lane(number)):
                 builder.fail(
                     term.check, value.lane(number).convert(INT64), builder.index(term.limit)
                 )

@@ -20,11 +20,11 @@ TARGET = 0  # The number of the buffer that a kernel writes. Those that it reads
 
 
 @dataclass(eq=False)
-class Term:
+class Expr:
     dtype: DType
 
     @property
-    def operands(self) -> Sequence[Term]:
+    def operands(self) -> Sequence[Expr]:
         return ()
 
     @property
@@ -33,17 +33,17 @@ class Term:
 
 
 @dataclass(eq=False)
-class Literal(Term):
+class Literal(Expr):
     number: float
 
 
 @dataclass(eq=False)
-class Given(Term):
+class Given(Expr):
     """The value that a template has just computed."""
 
 
 @dataclass(eq=False)
-class Index(Term):
+class Index(Expr):
     value: Dim
 
     @property
@@ -54,13 +54,13 @@ class Index(Term):
 class Lookup(Symbol):
     """An index that comes from data. It is clamped to its extent."""
 
-    def __init__(self, text: str, extent: Dim, term: Term) -> None:
+    def __init__(self, text: str, extent: Dim, term: Expr) -> None:
         super().__init__(text, extent=extent)
         self.term = term
 
 
 @dataclass(eq=False)
-class Access(Term):
+class Access(Expr):
     buffer: int
     offset: Dim
     conditions: Conditions = ()
@@ -71,17 +71,17 @@ class Access(Term):
 
 
 @dataclass(eq=False)
-class Operation(Term):
+class Operation(Expr):
     op: Primitive
-    arguments: Sequence[Term]
+    arguments: Sequence[Expr]
 
     @property
-    def operands(self) -> Sequence[Term]:
+    def operands(self) -> Sequence[Expr]:
         return self.arguments
 
 
 @dataclass(eq=False)
-class Inside(Term):
+class Inside(Expr):
     """Whether all the conditions hold."""
 
     conditions: Conditions
@@ -92,25 +92,25 @@ class Inside(Term):
 
 
 @dataclass(eq=False)
-class Checked(Term):
-    value: Term
-    holds: Term
+class Checked(Expr):
+    value: Expr
+    holds: Expr
     active: Inside
     check: int
     limit: Dim
 
     @property
-    def operands(self) -> Sequence[Term]:
+    def operands(self) -> Sequence[Expr]:
         return (self.value, self.holds, self.active)
 
 
-def _lookups(indices: Iterable[Dim]) -> list[Term]:
+def _lookups(indices: Iterable[Dim]) -> list[Expr]:
     found = {s for index in indices for s in dims.symbols(index) if isinstance(s, Lookup)}
     return [lookup.term for lookup in sorted(found, key=lambda lookup: lookup.text)]
 
 
-def walk(roots: Iterable[Term]) -> list[Term]:
-    seen: dict[Term, None] = {}
+def walk(roots: Iterable[Expr]) -> list[Expr]:
+    seen: dict[Expr, None] = {}
     stack = list(roots)[::-1]
     while stack:
         term = stack.pop()
@@ -120,7 +120,7 @@ def walk(roots: Iterable[Term]) -> list[Term]:
     return list(seen)
 
 
-def depends_on(term: Term, symbol: Symbol) -> bool:
+def depends_on(term: Expr, symbol: Symbol) -> bool:
     return any(symbol in dims.symbols(index) for each in walk([term]) for index in each.indices)
 
 
@@ -128,18 +128,18 @@ def depends_on(term: Term, symbol: Symbol) -> bool:
 class Result:
     """What a kernel writes for one element of its anchor, and where."""
 
-    value: Term
+    value: Expr
     place: Access
 
 
-class Lowering:
+class ExprBuilder:
     """Turns the tensors of one kernel into terms."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self._buffers = {tensor: number for number, tensor in enumerate(kernel.buffers, TARGET + 1)}
         self._checks = {tensor: number for number, tensor in enumerate(kernel.checks)}
-        self._terms: dict[tuple[Tensor, tuple[Dim, ...], Conditions], Term] = {}
+        self._terms: dict[tuple[Tensor, tuple[Dim, ...], Conditions], Expr] = {}
         self._lookups = 0
 
     def result(self, index: Sequence[Dim]) -> Result:
@@ -150,13 +150,13 @@ class Lowering:
         place = Access(kernel.value.dtype, TARGET, kernel.target_offset(index))
         return Result(self.read(kernel.value, index), place)
 
-    def read(self, tensor: Tensor, index: Sequence[Dim], conditions: Conditions = ()) -> Term:
+    def read(self, tensor: Tensor, index: Sequence[Dim], conditions: Conditions = ()) -> Expr:
         key = (tensor, tuple(index), conditions)
         if key not in self._terms:
             self._terms[key] = self._lower(*key)
         return self._terms[key]
 
-    def _lower(self, tensor: Tensor, index: tuple[Dim, ...], conditions: Conditions) -> Term:
+    def _lower(self, tensor: Tensor, index: tuple[Dim, ...], conditions: Conditions) -> Expr:
         op, dtype = tensor.op, tensor.dtype
         if tensor in self._buffers:
             offset = self.kernel.buffers[tensor].offset(index)
@@ -179,7 +179,7 @@ class Lowering:
             )
         return Operation(dtype, op, operands)
 
-    def _lower_view(self, tensor: Tensor, index: tuple[Dim, ...], conditions: Conditions) -> Term:
+    def _lower_view(self, tensor: Tensor, index: tuple[Dim, ...], conditions: Conditions) -> Expr:
         x, *others = tensor.inputs
         terms = [self.read(other, index, conditions) for other in others]
         if tensor.op is views.GATHER:
@@ -193,7 +193,7 @@ class Lowering:
         inside = self.read(x, inner, conditions + added)
         return Operation(tensor.dtype, elementwise.WHERE, [Inside(BOOL, added), inside, *terms])
 
-    def scattered(self, scatter: Tensor, index: Sequence[Dim]) -> tuple[Term, list[Dim], Access]:
+    def scattered(self, scatter: Tensor, index: Sequence[Dim]) -> tuple[Expr, list[Dim], Access]:
         """The update at `index`, and the index and the place that it goes to."""
         x, updates, *positions = scatter.inputs
         update, found = self.read(updates, index), [self.read(each, index) for each in positions]
@@ -203,7 +203,7 @@ class Lowering:
     def look_up(
         self,
         entries: Sequence[Dim | None],
-        positions: Sequence[Term],
+        positions: Sequence[Expr],
         index: Sequence[Dim],
         shape: Sequence[Dim],
     ) -> list[Dim]:
@@ -214,7 +214,7 @@ class Lowering:
             for entry, size in zip(entries, shape, strict=True)
         ]
 
-    def _look_up(self, position: Term, size: Dim) -> Dim:
+    def _look_up(self, position: Expr, size: Dim) -> Dim:
         self._lookups += 1
         return Lookup(f"g{self._lookups}", size, position).dim
 

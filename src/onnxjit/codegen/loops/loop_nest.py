@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from onnxjit.codegen.loops import expressions
-from onnxjit.codegen.loops.expressions import Access, Lookup, Term
+from onnxjit.codegen.loops.expressions import Access, Expr, Lookup
 from onnxjit.codegen.loops.strided import SHORT_STRIDES
 from onnxjit.ir import dims
-from onnxjit.ir.dims import Call, Dim, Expression, Symbol
+from onnxjit.ir.dims import Application, Dim, Expression, Symbol
 from onnxjit.passes.schedule.layout import typical, typical_stride
 
 
@@ -18,7 +18,7 @@ def extent(axis: Symbol) -> Dim:
     return axis.extent
 
 
-class Nest:
+class LoopNest:
     """Groups of loop axes for some terms. `index` gives the terms' symbols in these axes.
 
     Each group is ordered by its strides in a leading offset. An axis that an access divides is
@@ -26,7 +26,7 @@ class Nest:
     """
 
     def __init__(
-        self, roots: Sequence[Term], groups: Sequence[tuple[Sequence[Symbol], Dim]]
+        self, roots: Sequence[Expr], groups: Sequence[tuple[Sequence[Symbol], Dim]]
     ) -> None:
         self.terms = expressions.walk(roots)
         self.groups = [list(axes) for axes, _ in groups]
@@ -160,9 +160,9 @@ _COSTS = dict.fromkeys(
 ) | {"divide": 6, "remainder": 8, "sqrt": 8}
 
 
-def _calls(dim: Dim) -> Iterator[Call]:
+def _calls(dim: Dim) -> Iterator[Application]:
     for term, _ in dim.ordered_terms if isinstance(dim, Expression) else ():
         for atom in term:
-            if isinstance(atom, Call):
+            if isinstance(atom, Application):
                 yield from _calls(atom.left)
                 yield atom

@@ -1,4 +1,4 @@
-"""The arithmetic of the primitives that work along rows. Each device brings its own `Rows`."""
+"""The arithmetic of the primitives that work along rows. Each device brings its own `Reducer`."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Protocol
 from onnxjit.base.dtypes import INT32, DType
 from onnxjit.codegen.llvm.values import Value
 from onnxjit.codegen.loops import expressions
-from onnxjit.codegen.loops.emitter import Position
-from onnxjit.codegen.loops.expressions import Access, Lowering, Result, Term
+from onnxjit.codegen.loops.emitter import ExprEmitter
+from onnxjit.codegen.loops.expressions import Access, Expr, ExprBuilder, Result
 from onnxjit.codegen.math import elementwise, vecmath
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim
@@ -18,7 +18,7 @@ from onnxjit.ir.primitives import reductions
 from onnxjit.ir.tensor import Primitive, Tensor
 from onnxjit.passes.schedule.layout import fresh_index
 
-Reader = Callable[[Position], Value]
+Reader = Callable[[ExprEmitter], Value]
 Combine = Callable[[Value, Value], Value]
 
 
@@ -27,18 +27,18 @@ class Memory(Protocol):
         """How one pass over a row reads its elements, and how the later ones get them again."""
 
 
-class Rows(Protocol):
+class Reducer(Protocol):
     length: Dim
 
-    def each(self, passes: int = 1) -> Iterator[Position]: ...
+    def each(self, passes: int = 1) -> Iterator[ExprEmitter]: ...
 
-    def elements(self, row: Position) -> Iterator[Position]: ...
+    def elements(self, row: ExprEmitter) -> Iterator[ExprEmitter]: ...
 
-    def result_position(self, row: Position) -> Position: ...
+    def result_position(self, row: ExprEmitter) -> ExprEmitter: ...
 
     def fold(
         self,
-        row: Position,
+        row: ExprEmitter,
         combine: str,
         dtype: DType,
         element: Reader,
@@ -49,7 +49,9 @@ class Rows(Protocol):
     def keep(self, dtype: DType) -> Memory: ...
 
 
-def row_terms(lowering: Lowering, axes: Sequence[int]) -> tuple[Sequence[Dim], Term, Result]:
+def reduction_exprs(
+    lowering: ExprBuilder, axes: Sequence[int]
+) -> tuple[Sequence[Dim], Expr, Result]:
     """An index of the anchor's operand, the element there, and the result that it goes into."""
     anchor = lowering.kernel.anchor
     assert anchor is not None
@@ -60,42 +62,42 @@ def row_terms(lowering: Lowering, axes: Sequence[int]) -> tuple[Sequence[Dim], T
     return index, element, lowering.result(index if anchor.rank == x.rank else kept)
 
 
-def main_offset(element: Term) -> Dim:
+def main_offset(element: Expr) -> Dim:
     """The offset of the read that most axes move."""
     accesses = [term for term in expressions.walk([element]) if isinstance(term, Access)]
     return max((a.offset for a in accesses), key=lambda o: len(dims.symbols(o)), default=0)
 
 
-def _reduce(rows: Rows, anchor: Tensor, element: Term, result: Result) -> None:
+def _reduce(rows: Reducer, anchor: Tensor, element: Expr, result: Result) -> None:
     for row in rows.each():
         total = rows.fold(row, anchor.attrs["combine"], anchor.dtype, lambda at: at.value(element))
         rows.result_position(row).write(result, total)
 
 
-def _softmax(rows: Rows, anchor: Tensor, element: Term, result: Result) -> None:
+def _softmax(rows: Reducer, anchor: Tensor, element: Expr, result: Result) -> None:
     dtype, kept = anchor.dtype, rows.keep(anchor.dtype)
     first, again = kept.passes(lambda at: at.value(element))
     for row in rows.each(passes=8):
         # The maximum may pass over a NaN, since the sum does not.
-        top = rows.fold(row, "maximum", dtype, first, Value.at_least)
+        top = rows.fold(row, "maximum", dtype, first, Value.max)
         weigh, weight = kept.passes(lambda at: vecmath.exp_not_positive(again(at) - top))
         scale = 1 / rows.fold(row, "add", dtype, weigh)
         for position in rows.elements(row):
             position.write(result, weight(position) * scale)
 
 
-def _passes(rows: Rows, element: Term) -> tuple[Reader, Reader]:
+def _passes(rows: Reducer, element: Expr) -> tuple[Reader, Reader]:
     """What took computing is kept."""
     if isinstance(element, Access):
         return (lambda at: at.value(element),) * 2
     return rows.keep(element.dtype).passes(lambda at: at.value(element))
 
 
-def _log_softmax(rows: Rows, anchor: Tensor, element: Term, result: Result) -> None:
+def _log_softmax(rows: Reducer, anchor: Tensor, element: Expr, result: Result) -> None:
     dtype = anchor.dtype
     first, again = _passes(rows, element)
     for row in rows.each(passes=8):
-        top = rows.fold(row, "maximum", dtype, first, Value.at_least)
+        top = rows.fold(row, "maximum", dtype, first, Value.max)
         # Terms of exactly 1 are counted apart, as in `reductions.log_sum_exp`.
         ones = rows.fold(row, "add", INT32, lambda at: again(at).equals(top))
         rest = rows.fold(row, "add", dtype, lambda at: _exp_below_one(again(at) - top))
@@ -108,11 +110,11 @@ def _exp_below_one(x: Value) -> Value:
     return x.equals(0).select(0, vecmath.exp_not_positive(x))
 
 
-def _normalize(rows: Rows, anchor: Tensor, element: Term, result: Result) -> None:
+def _normalize(rows: Reducer, anchor: Tensor, element: Expr, result: Result) -> None:
     dtype, attrs = anchor.dtype, anchor.attrs
     first, again = _passes(rows, element)
 
-    def mean(row: Position, function: Reader) -> Value:
+    def mean(row: ExprEmitter, function: Reader) -> Value:
         return rows.fold(row, "add", dtype, function) / row.builder.value(rows.length, dtype)
 
     for row in rows.each(passes=2):
@@ -131,7 +133,7 @@ def _square(x: Value) -> Value:
     return x * x
 
 
-FORMULAS: dict[Primitive, Callable[[Rows, Tensor, Term, Result], None]] = {
+FORMULAS: dict[Primitive, Callable[[Reducer, Tensor, Expr, Result], None]] = {
     reductions.REDUCE: _reduce,
     reductions.SOFTMAX: _softmax,
     reductions.LOG_SOFTMAX: _log_softmax,
@@ -142,7 +144,7 @@ FORMULAS: dict[Primitive, Callable[[Rows, Tensor, Term, Result], None]] = {
 def _log_add_exp(a: Value, b: Value) -> Value:
     # Equal infinities would give NaN for their distance.
     distance = a.equals(b).select(0, abs(a - b))
-    return a.at_least(b) + vecmath.log1p(vecmath.exp_not_positive(-distance))
+    return a.max(b) + vecmath.log1p(vecmath.exp_not_positive(-distance))
 
 
 # Each with its identity. Unlike 0.0, adding -0.0 keeps the sign of a zero.

@@ -33,9 +33,9 @@ def cast(x: Value, dtype: DType) -> Value:
 def _saturate(x: Value, dtype: DType) -> Value:
     x = (x > 0).select(x, 0) if dtype.lowest == 0 else x.equals(x).select(x, 0)
     if dtype.is_signed:
-        x = x.at_least(dtype.lowest)
+        x = x.max(dtype.lowest)
     if dtype.bits < 32:
-        return x.at_most(dtype.highest).convert(INT32).convert(dtype)
+        return x.min(dtype.highest).convert(INT32).convert(dtype)
     # The float cannot hold the highest integer, but it can hold the power of two after it.
     return (x >= float(dtype.highest + 1)).select(dtype.highest, x.convert(dtype))
 
@@ -92,14 +92,14 @@ def _drop_bits(bits: Value, count: int) -> Value:
 def _narrow_float(x: Value, dtype: DType) -> Value:
     if _is_native(x, dtype):
         return _through_half(x, dtype)
-    bits, is_nan = x.bitcast(UINT32), x.differs(x)
+    bits, is_nan = x.bitcast(UINT32), x.not_equals(x)
     if dtype is BFLOAT16:
         return is_nan.select((bits | _QUIET) >> 16, _drop_bits(bits, 16)).convert(dtype)
 
     layout, sign_bit = format_of(dtype), 1 << dtype.bits - 1
     dropped = _MANTISSA_BITS - layout.mantissa_bits
     rebiased = abs(x).bitcast(INT32) - (layout.lowest_exponent + _BIAS - 1 << _MANTISSA_BITS)
-    normal = _drop_bits(rebiased, dropped).at_most(layout.overflow_code)
+    normal = _drop_bits(rebiased, dropped).min(layout.overflow_code)
     # The last place of this number is one subnormal step, so adding it does the rounding.
     anchor = x.like(2.0 ** (layout.lowest_exponent + dropped))
     subnormal = (abs(x) + anchor).bitcast(INT32) - anchor.bitcast(INT32)

@@ -29,7 +29,7 @@ def _extreme(pick: Callable[[Value, Value], Value]) -> Callable[[Value, Value], 
         # `pick` keeps a NaN on the left; one on the right needs a test of its own.
         if not a.dtype.is_float or (b.literal is not None and b.literal == b.literal):
             return pick(a, b)
-        return b.differs(b).select(b, pick(a, b))
+        return b.not_equals(b).select(b, pick(a, b))
 
     return emit_extreme
 
@@ -37,7 +37,7 @@ def _extreme(pick: Callable[[Value, Value], Value]) -> Callable[[Value, Value], 
 def _shift(a: Value, count: Value, *, left: bool) -> Value:
     last = a.dtype.bits - 1
     unsigned = count.as_bits(signed=False)
-    limited = unsigned.at_most(last).bitcast(a.dtype)
+    limited = unsigned.min(last).bitcast(a.dtype)
     if a.dtype.is_signed and not left:
         return a >> limited
     return (unsigned > last).select(0, a << limited if left else a >> limited)
@@ -51,8 +51,8 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "add": lambda a, b: a | b if a.dtype is BOOL else a + b,
     "subtract": operator.sub,
     "multiply": operator.mul,
-    "minimum": _extreme(Value.at_most),
-    "maximum": _extreme(Value.at_least),
+    "minimum": _extreme(Value.min),
+    "maximum": _extreme(Value.max),
     "negate": operator.neg,
     "abs": abs,
     "and": operator.and_,

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from onnxjit.base.dtypes import INT32, INT64, DType
 from onnxjit.codegen.llvm.values import Value
-from onnxjit.codegen.loops.emitter import Position
-from onnxjit.codegen.loops.expressions import Result, Term
-from onnxjit.codegen.loops.reductions import Rows
+from onnxjit.codegen.loops.emitter import ExprEmitter
+from onnxjit.codegen.loops.expressions import Expr, Result
+from onnxjit.codegen.loops.reductions import Reducer
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.dims import Dim
 
 # The processor's own minimum and maximum, which pass over a NaN in the new element.
-PAST_NAN = {"maximum": Value.at_least, "minimum": Value.at_most}
+PAST_NAN = {"maximum": Value.max, "minimum": Value.min}
 
 
 def position_type(length: Dim) -> DType:
@@ -23,13 +23,13 @@ def sort_key(x: Value, key_type: DType) -> Value:
     if x.dtype.is_float:
         bits = x.as_bits()
         magnitude = bits & key_type.highest
-        return x.differs(x).select(key_type.highest, (bits < 0).select(-magnitude, magnitude))
+        return x.not_equals(x).select(key_type.highest, (bits < 0).select(-magnitude, magnitude))
     if x.dtype.is_signed or x.dtype.bits < key_type.bits:
         return x.convert(key_type)
     return x.bitcast(key_type) ^ key_type.lowest
 
 
-def find_extreme(rows: Rows, anchor: Tensor, element: Term, place: Term, result: Result) -> None:
+def find_extreme(rows: Reducer, anchor: Tensor, element: Expr, place: Expr, result: Result) -> None:
     """Find the extreme value, and then its `place`. Neither pass waits on a comparison."""
     counter = position_type(rows.length)
     combine = "maximum" if anchor.attrs["largest"] else "minimum"
@@ -40,10 +40,10 @@ def find_extreme(rows: Rows, anchor: Tensor, element: Term, place: Term, result:
             row, combine, element.dtype, lambda at: at.value(element), PAST_NAN[combine]
         )
 
-        def mark(at: Position) -> Value:
+        def mark(at: ExprEmitter) -> Value:
             value, number = at.value(element), at.value(place).convert(counter) ^ flip
             if_number = value.equals(extreme).select(number, counter.highest)
-            return value.differs(value).select(number | sign, if_number)
+            return value.not_equals(value).select(number | sign, if_number)
 
         found = (rows.fold(row, "minimum", counter, mark) & counter.highest) ^ flip
         rows.result_position(row).write(result, found.convert(INT64))

@@ -27,8 +27,8 @@ DIRECTORY, LIMIT = "ONNXJIT_CACHE_DIR", "ONNXJIT_CACHE_MEGABYTES"
 FROM_MEMORY = "ONNXJIT_CACHE_FROM_MEMORY"
 
 _DEFAULT_MEGABYTES = 10_000
-_MOST_ENTRIES = 1000
-_MOST_RECORDS = 256  # In one entry.
+_MAX_ENTRIES = 1000
+_MAX_RECORDS = 256  # In one entry.
 # A process may have only so many mappings, so smaller records are read.
 _MAPPED_BYTES = 1 << 20
 # An entry may grow by this much before the whole cache is measured again.
@@ -80,7 +80,7 @@ class Cache:
             return 0
         others = [each for each in entries if each.folder != folder]
         free -= sum(each.size for each in others)
-        while others and (size > free or len(others) >= _MOST_ENTRIES):
+        while others and (size > free or len(others) >= _MAX_ENTRIES):
             oldest = others.pop()
             _remove(oldest.folder)
             free += oldest.size
@@ -175,7 +175,7 @@ class Entry:
         try:
             for folder in (self._cache.root, self._folder):
                 folder.mkdir(0o700, parents=True, exist_ok=True)
-            if len(os.listdir(self._folder)) >= _MOST_RECORDS:
+            if len(os.listdir(self._folder)) >= _MAX_RECORDS:
                 return False
             if writer.size > self._room:
                 free = self._cache.make_room(writer.size, self._folder)

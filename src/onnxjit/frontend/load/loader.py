@@ -19,7 +19,7 @@ def parse(storage: Storage) -> onnx.ModelProto:
     if storage.size == 0:
         raise InvalidArgument("No graph was found in the protobuf: the model is empty")
     try:
-        proto = onnx.ModelProto.FromString(wire.hollow_model(storage.stream, storage.size))
+        proto = onnx.ModelProto.FromString(wire.externalize_weights(storage.stream, storage.size))
         if not proto.HasField("graph"):
             raise InvalidProtobuf("it has no graph")
     except (DecodeError, InvalidProtobuf) as error:

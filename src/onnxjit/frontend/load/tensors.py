@@ -18,12 +18,12 @@ from onnxjit.base.errors import (
     InvalidGraph,
     InvalidProtobuf,
     Unsupported,
-    naming,
+    error_context,
 )
 from onnxjit.frontend.load.storage import INLINE, Storage
 from onnxjit.runtime.values import in_native_form
 
-_MOST_AXES = 64  # NumPy's limit.
+_MAX_AXES = 64  # NumPy's limit.
 _FIELD_TYPES = {
     "float_data": np.float32,
     "double_data": np.float64,
@@ -117,13 +117,13 @@ def read_tensor_file(storage: Storage) -> tuple[str, Array]:
 
 
 def _blaming(name: str) -> AbstractContextManager[None]:
-    return naming(f'tensor "{name}"' if name else "tensor")
+    return error_context(f'tensor "{name}"' if name else "tensor")
 
 
 def _checked_shape(sizes: Sequence[int]) -> tuple[int, ...]:
     shape = tuple(sizes)
-    if len(shape) > _MOST_AXES:
-        raise Unsupported(f"it has {len(shape)} axes, and at most {_MOST_AXES} are supported")
+    if len(shape) > _MAX_AXES:
+        raise Unsupported(f"it has {len(shape)} axes, and at most {_MAX_AXES} are supported")
     if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 1 << 58:
         raise InvalidGraph(f"no tensor can have the shape {list(shape)}")
     return shape

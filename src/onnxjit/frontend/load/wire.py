@@ -28,7 +28,7 @@ from onnxjit.frontend.load.storage import INLINE
 # Smaller messages stay as they are: shape inference reads the values of small tensors.
 _SMALLEST_HOLLOWED = 4096
 # An attribute or tensor with more fields than this is a long list, which protobuf reads faster.
-_MOST_FIELDS = 256
+_MAX_FIELDS = 256
 _DEEPEST = 100  # Protobuf's own limit.
 
 _VARINT, _LENGTH_DELIMITED = 0, 2
@@ -54,7 +54,7 @@ class _Field(NamedTuple):
     end: int
 
 
-def hollow_model(stream: io.BufferedIOBase, size: int) -> bytes:
+def externalize_weights(stream: io.BufferedIOBase, size: int) -> bytes:
     return _Scanner(stream, size).hollow(ModelProto, 0, size, 0)
 
 
@@ -68,7 +68,7 @@ class _Scanner:
             raise InvalidProtobuf("its graphs are nested too deeply")
         fields = self._fields(start, end)
         if kind in (AttributeProto, TensorProto):
-            listed = list(islice(fields, _MOST_FIELDS))
+            listed = list(islice(fields, _MAX_FIELDS))
             if listed[-1].end < end:
                 return self._read(start, end)
             if kind is TensorProto:

@@ -17,7 +17,7 @@ from onnxjit.frontend.load import loader, wire
 from onnxjit.frontend.load.tensors import TensorReader
 
 # Protobuf cannot write 2 GiB. Weights beyond this go to a second file.
-MOST_INLINE_BYTES = 1 << 30
+MAX_INLINE_BYTES = 1 << 30
 
 
 def save(proto: onnx.ModelProto, tensors: TensorReader, path: str) -> None:
@@ -39,7 +39,7 @@ def save(proto: onnx.ModelProto, tensors: TensorReader, path: str) -> None:
 
 
 def _bring_in_weights(model: onnx.ModelProto, tensors: TensorReader, overflow: Path) -> None:
-    room, file = MOST_INLINE_BYTES, None
+    room, file = MAX_INLINE_BYTES, None
     with contextlib.ExitStack() as opened:
         for tensor in loader.external_tensors(model):
             data = tensors.read_bytes(tensor)

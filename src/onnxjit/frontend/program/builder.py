@@ -9,7 +9,7 @@ from functools import partial
 
 from onnxjit import ir
 from onnxjit.base.dtypes import Array
-from onnxjit.base.errors import InvalidGraph, OnnxJitError, Unsupported, naming
+from onnxjit.base.errors import InvalidGraph, OnnxJitError, Unsupported, error_context
 from onnxjit.frontend import custom
 from onnxjit.frontend.extensions import CPU, DeviceProvider, Extensions, Placement
 from onnxjit.frontend.load import schemas
@@ -18,9 +18,9 @@ from onnxjit.frontend.load.schemas import Schema, TypeName
 from onnxjit.frontend.program import resolve
 from onnxjit.frontend.program.control import STRUCTURES
 from onnxjit.frontend.program.functions import Functions, check_depth
-from onnxjit.frontend.program.instructions import Apply, Move, Program, Step, assignments
+from onnxjit.frontend.program.instructions import Apply, Instruction, Move, Program, assignments
 from onnxjit.frontend.program.labels import split_string_labels
-from onnxjit.frontend.program.partition import HOST, Block, schedule
+from onnxjit.frontend.program.partition import HOST, Partition, schedule
 from onnxjit.frontend.program.scopes import Closure, Scope
 from onnxjit.frontend.program.toposort import sorted_nodes
 from onnxjit.frontend.registry import KEY_OPERATOR, Definition, UseHost
@@ -64,7 +64,7 @@ class ProgramBuilder:
         self.program = Program()
         self.types: list[TypeName] = []  # Of each slot.
         self._functions, self._extensions = functions, extensions
-        self._blocks: list[list[Block]] = [[]]  # For each graph that is being read.
+        self._blocks: list[list[Partition]] = [[]]  # For each graph that is being read.
         self._depth = 0
         self._checked: set[Tensor] = set()
         self._check_results: dict[Tensor, Array] = {}
@@ -86,13 +86,13 @@ class ProgramBuilder:
         self.program.constants[slot] = tensor
         return slot
 
-    def add_step(self, step: Step) -> None:
-        self.add_block(Block([step], self.lane(step)))
+    def add_step(self, step: Instruction) -> None:
+        self.add_block(Partition([step], self.lane(step)))
 
-    def add_block(self, block: Block) -> None:
+    def add_block(self, block: Partition) -> None:
         self._blocks[-1].append(block)
 
-    def lane(self, step: Step) -> str:
+    def lane(self, step: Instruction) -> str:
         """Where the step is expected to run. The trace has the last word."""
         if isinstance(step, Apply) and not step.may_compile:
             return HOST
@@ -101,7 +101,7 @@ class ProgramBuilder:
             return HOST
         return self._provider_of(step)
 
-    def _provider_of(self, step: Step | None) -> str:
+    def _provider_of(self, step: Instruction | None) -> str:
         if isinstance(step, Apply):
             return step.provider.name if step.provider else CPU
         return CPU if step is None else self.home
@@ -110,12 +110,12 @@ class ProgramBuilder:
         """Collect the steps that follow apart, until `finish`."""
         self._blocks.append([])
 
-    def finish(self, results: Iterable[int]) -> Block:
+    def finish(self, results: Iterable[int]) -> Partition:
         blocks = schedule(self._blocks.pop(), results)
         lane = self.home if all(block.lane == self.home for block in blocks) else HOST
-        return Block([step for block in blocks for step in block.steps], lane)
+        return Partition([step for block in blocks for step in block.steps], lane)
 
-    def place(self, node: Node, step: Step | None, reason: str = "") -> None:
+    def place(self, node: Node, step: Instruction | None, reason: str = "") -> None:
         placement = Placement(node.label, node.op_type, self._provider_of(step), "compiled", reason)
         if step is None:
             placement = dataclasses.replace(placement, mode="constant")
@@ -146,7 +146,7 @@ class ProgramBuilder:
         self._depth += 1
         check_depth(self._depth)
         for node in sorted_nodes(graph, scope.names.maps[0]):
-            with naming(node):
+            with error_context(node):
                 slots = self._add_node(scope.resolve(node), scope)
             scope.names.update((n, s) for n, s in zip(node.outputs, slots, strict=False) if n)
         self._depth -= 1
@@ -266,7 +266,7 @@ class ProgramBuilder:
         if step.compiled is None or any(s is not None and s not in constants for s in step.inputs):
             return False
         # A failure is left for the run, which may never take this branch.
-        with contextlib.suppress(OnnxJitError, NeedsValue, UseHost), naming(step.origin):
+        with contextlib.suppress(OnnxJitError, NeedsValue, UseHost), error_context(step.origin):
             results = step.compiled(*(None if s is None else constants[s] for s in step.inputs))
             found = assignments(step, results)
             for slot, tensor in found.items():
@@ -294,7 +294,7 @@ class ProgramBuilder:
 
 
 def _trace_straight(
-    steps: Sequence[Step],
+    steps: Sequence[Instruction],
     constants: Mapping[int, Tensor],
     inputs: Sequence[int],
     outputs: Sequence[int],

@@ -15,7 +15,7 @@ from onnxjit.frontend.load.graph import Graph, Node
 from onnxjit.frontend.load.schemas import TypeName
 from onnxjit.frontend.program import loops
 from onnxjit.frontend.program.instructions import Apply, Body, Jump, Loop, Move
-from onnxjit.frontend.program.partition import HOST, Block
+from onnxjit.frontend.program.partition import HOST, Partition
 from onnxjit.frontend.program.scopes import Scope
 from onnxjit.frontend.program.sequences import without_appending
 from onnxjit.ir import Tensor
@@ -50,7 +50,7 @@ def add_if(builder: ProgramBuilder, node: Node, scope: Scope, version: int) -> l
     steps += [*second.steps, Move(second_outputs, results, str(node))]
     builder.place(node, test)
     is_compiled = first.lane == second.lane == builder.lane(move) == builder.home
-    builder.add_block(Block(steps, builder.home if is_compiled else HOST))
+    builder.add_block(Partition(steps, builder.home if is_compiled else HOST))
     return list(results)
 
 
@@ -164,7 +164,7 @@ class _Looping:
             Apply((stacks, *state), results, origin, host=partial(loops.finish, empties)),
         ]
         builder.place(self.node, loop)
-        builder.add_block(Block(steps, body.lane if loop.may_compile else HOST))
+        builder.add_block(Partition(steps, body.lane if loop.may_compile else HOST))
         return list(results)
 
 

@@ -9,7 +9,7 @@ from onnxjit.frontend.load import schemas
 from onnxjit.frontend.load.graph import Function, Graph, Model, Node
 
 # Of functions and subgraphs within each other.
-MOST_DEPTH = 100
+MAX_DEPTH = 100
 
 NODE_LIMIT = "session.function_expansion_node_limit"
 BYTE_LIMIT = "session.function_expansion_byte_limit"
@@ -66,8 +66,8 @@ class Functions:
 
 
 def check_depth(depth: int) -> None:
-    if depth > MOST_DEPTH:
-        raise Fail(f"functions and subgraphs are nested more than {MOST_DEPTH} deep")
+    if depth > MAX_DEPTH:
+        raise Fail(f"functions and subgraphs are nested more than {MAX_DEPTH} deep")
 
 
 def _all_nodes(graph: Graph) -> Iterator[Node]:

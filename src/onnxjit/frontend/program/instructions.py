@@ -78,10 +78,10 @@ class Jump:
     outputs: tuple[int, ...] = ()
 
 
-Step = Apply | Move | Jump
+Instruction = Apply | Move | Jump
 
 
-def assignments(step: Step, results: Sequence[Tensor | None]) -> dict[int, Tensor]:
+def assignments(step: Instruction, results: Sequence[Tensor | None]) -> dict[int, Tensor]:
     """The traced results of a step by slot, without those that are left out."""
     pairs = zip(step.outputs, results, strict=False)
     return {slot: x for slot, x in pairs if slot is not None and x is not None}
@@ -89,7 +89,7 @@ def assignments(step: Step, results: Sequence[Tensor | None]) -> dict[int, Tenso
 
 @dataclass(eq=False)
 class Program:
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Instruction] = field(default_factory=list)
     inputs: list[tuple[ValueInfo, int]] = field(default_factory=list)
     # Each output has a slot of its own, which a step assigns.
     outputs: list[tuple[ValueInfo, int]] = field(default_factory=list)
@@ -97,7 +97,7 @@ class Program:
     constants: dict[int, Tensor] = field(default_factory=dict)
     names: list[str] = field(default_factory=list)  # Of each slot.
     # For each node, with the step that computes it, if one does.
-    placements: list[tuple[Placement, Step | None]] = field(default_factory=list)
+    placements: list[tuple[Placement, Instruction | None]] = field(default_factory=list)
     is_extended: bool = False  # Whether it calls a custom operator or a provider.
 
     @cached_property

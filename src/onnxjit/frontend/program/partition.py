@@ -7,21 +7,21 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from onnxjit.frontend.program.instructions import Step
+from onnxjit.frontend.program.instructions import Instruction
 
 # The lane of steps that run in Python. Every other lane is named after its provider.
 HOST = "host"
 
 
 @dataclass(eq=False)
-class Block:
+class Partition:
     """The steps of one node, which stay together."""
 
-    steps: Sequence[Step]
+    steps: Sequence[Instruction]
     lane: str
 
 
-def schedule(blocks: Sequence[Block], results: Iterable[int]) -> list[Block]:
+def schedule(blocks: Sequence[Partition], results: Iterable[int]) -> list[Partition]:
     """Drop what `results` do not need, and keep to one lane for as long as it has work.
 
     Each change of lane ends a region. Within a lane the model's own order is kept.
@@ -38,7 +38,7 @@ def schedule(blocks: Sequence[Block], results: Iterable[int]) -> list[Block]:
             readers[source].append(number)
         if not sources:
             ready[block.lane].append(number)
-    order: list[Block] = []
+    order: list[Partition] = []
     lane = HOST
     while len(order) < len(blocks):
         if not ready[lane]:
@@ -54,7 +54,7 @@ def schedule(blocks: Sequence[Block], results: Iterable[int]) -> list[Block]:
     return order
 
 
-def _needed(blocks: Sequence[Block], slots: set[int]) -> list[Block]:
+def _needed(blocks: Sequence[Partition], slots: set[int]) -> list[Partition]:
     kept = []
     for block in reversed(blocks):
         if not slots.isdisjoint(_written(block)):
@@ -63,9 +63,9 @@ def _needed(blocks: Sequence[Block], slots: set[int]) -> list[Block]:
     return kept[::-1]
 
 
-def _read(block: Block) -> Collection[int]:
+def _read(block: Partition) -> Collection[int]:
     return [slot for step in block.steps for slot in step.inputs if slot is not None]
 
 
-def _written(block: Block) -> Collection[int]:
+def _written(block: Partition) -> Collection[int]:
     return [slot for step in block.steps for slot in step.outputs if slot is not None]

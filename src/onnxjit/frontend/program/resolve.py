@@ -19,7 +19,7 @@ from onnxjit.frontend.ops.contrib import common, refused
 from onnxjit.frontend.registry import Definition, Tracing
 from onnxjit.ir import Tensor
 from onnxjit.ir.dims import hint
-from onnxjit.runtime.abi import LARGEST_SIZE
+from onnxjit.runtime.abi import MAX_SIZE
 
 ops.load_all()
 
@@ -107,7 +107,7 @@ def checked(function: Tracing, node: Node, schema: Schema | None) -> Tracing:
                 raise Unsupported(f'output {number} ("{name}") is not implemented')
         for result in results:
             # NumPy cannot describe an empty array whose other sizes overflow, either.
-            if result is not None and math.prod(hint(n) or 1 for n in result.shape) > LARGEST_SIZE:
+            if result is not None and math.prod(hint(n) or 1 for n in result.shape) > MAX_SIZE:
                 raise Fail(f"its result, {result}, is too large: the limit is 2^47 elements")
         return results
 

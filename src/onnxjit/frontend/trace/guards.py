@@ -11,11 +11,11 @@ import numpy as np
 from onnxjit.base import dtypes
 from onnxjit.base.dtypes import BOOL, STRING, Array
 from onnxjit.frontend.registry import UseHost
-from onnxjit.frontend.trace.hints import Deferred, Fact, Guess, Pattern, confirmed
+from onnxjit.frontend.trace.hints import Deferred, Pattern, ShapeHint, TensorSpec, confirmed
 from onnxjit.frontend.trace.history import History
 from onnxjit.ir import Dim, Tensor, dims
 from onnxjit.ir.analysis.ratios import Ratio
-from onnxjit.ir.analysis.shape_values import MOST_ELEMENTS, NeedsValue, exact_ratios
+from onnxjit.ir.analysis.shape_values import MAX_ELEMENTS, NeedsValue, exact_ratios
 from onnxjit.ir.dims import Expression, Reach, Relation, Symbol
 from onnxjit.ir.primitives import leaves
 from onnxjit.ir.region import ELEMENT_LIMIT
@@ -95,13 +95,17 @@ def _solve(difference: Dim) -> dict[Symbol, Dim]:
 class Input:
     """A slot that the region reads."""
 
-    def __init__(self, scope: Assumptions, name: str, value: Array | Guess, fact: Fact) -> None:
+    def __init__(
+        self, scope: Assumptions, name: str, value: Array | TensorSpec, fact: ShapeHint
+    ) -> None:
         self.scope, self.name = scope, name
         self.value = value
-        self.dtype = value.dtype if isinstance(value, Guess) else dtypes.from_numpy(value.dtype)
+        self.dtype = (
+            value.dtype if isinstance(value, TensorSpec) else dtypes.from_numpy(value.dtype)
+        )
         if self.dtype is STRING:
             raise UseHost
-        self.fact = Fact(scope.confirmed(fact.shape, value.shape), fact.elements)
+        self.fact = ShapeHint(scope.confirmed(fact.shape, value.shape), fact.elements)
         self.sizes = tuple(
             size if isinstance(entry, int) else scope.symbol(entry, size, "s")
             for entry, size in zip(self.fact.shape or (), value.shape, strict=True)
@@ -118,9 +122,9 @@ class Input:
         return leaves.placeholder(self.dtype, [*map(self.scope.simplify, self.sizes)], self)
 
     def _array(self) -> Array:
-        if math.prod(self.value.shape) > MOST_ELEMENTS:
+        if math.prod(self.value.shape) > MAX_ELEMENTS:
             raise NeedsValue
-        if isinstance(self.value, Guess):
+        if isinstance(self.value, TensorSpec):
             raise Deferred
         self.scope.reads += 1
         for size in self.sizes:
@@ -152,7 +156,7 @@ class Input:
         return np.array([Ratio(*pair) for pair in sizes], object).reshape(array.shape)
 
     def _make_fractions(self, fractions: Array, stays: Iterable[bool]) -> Input:
-        made = Input(self.scope, self.name, fractions, Fact(fractions.shape))
+        made = Input(self.scope, self.name, fractions, ShapeHint(fractions.shape))
         made.elements = tuple(
             value if is_fixed else self.scope.symbol(None, value, "v")
             for pair, is_fixed in zip(fractions.tolist(), stays, strict=True)
@@ -165,7 +169,7 @@ class Input:
         if self.elements is None:
             actual = tuple(map(int, array.flat))
             pattern = self.scope.confirmed(self.fact.elements, actual)
-            self.fact = Fact(self.fact.shape, pattern)
+            self.fact = ShapeHint(self.fact.shape, pattern)
             self.scope.history.note_premise(pattern)
             self.elements = tuple(map(self._element, range(array.size), pattern, actual))
         return np.array([*map(self.scope.simplify, self.elements)], object).reshape(array.shape)

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxjit.base.dtypes import DType
-from onnxjit.base.errors import Detour
+from onnxjit.base.errors import Bailout
 
 Pattern = tuple[int | str | None, ...]
 # Something that a trace settles by looking at the call: a step's position, and what it asks there.
 Question = tuple[int, str]
 # A step that needs the exact value of an operand is compiled for so many. Then it runs in Python.
-MOST_VALUES = 3
+MAX_VALUES = 3
 
 
 class Generality(enum.IntEnum):
@@ -26,45 +26,45 @@ class Generality(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Guess:
+class TensorSpec:
     """Stands in for a tensor whose elements are not at hand."""
 
     dtype: DType
     shape: tuple[int, ...]
 
 
-class Deferred(Detour):
+class Deferred(Bailout):
     """The trace must wait for a real call."""
 
 
 @dataclass(frozen=True)
-class Request:
+class CompileRequest:
     """Asks for a trace from the step `position` on."""
 
     position: int
     values: Mapping[int, Any]
-    facts: Mapping[int, Fact]
+    facts: Mapping[int, ShapeHint]
     is_guess: bool = False
     generality: Generality = Generality.SPECIAL
     answers: Mapping[Question, Sequence[str]] = field(default_factory=dict)  # Of earlier traces.
 
 
 @dataclass(frozen=True)
-class Declined:
+class NeedsHost:
     """The first step runs in Python: at any size, or just at these."""
 
     is_general: bool = True
 
 
 @dataclass(frozen=True)
-class Fact:
+class ShapeHint:
     """An int is expected to stay fixed, and entries of one name to stay equal."""
 
     shape: Pattern | None = None
     elements: Pattern | None = None
 
-    def meet(self, other: Fact) -> Fact:
-        return Fact(_meet(self.shape, other.shape), _meet(self.elements, other.elements))
+    def meet(self, other: ShapeHint) -> ShapeHint:
+        return ShapeHint(_meet(self.shape, other.shape), _meet(self.elements, other.elements))
 
 
 def _meet(first: Pattern | None, second: Pattern | None) -> Pattern | None:

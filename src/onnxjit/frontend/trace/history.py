@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import xxhash
 
-from onnxjit.frontend.trace.hints import MOST_VALUES, Generality, Question, Request
+from onnxjit.frontend.trace.hints import MAX_VALUES, CompileRequest, Generality, Question
 from onnxjit.ir.dims import Reach
 
 # Marks the question of what a step assumes, given all that was assumed before it.
@@ -22,7 +22,7 @@ def _digest(*parts: object) -> str:
 class History:
     """Serves all the attempts at one trace."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: CompileRequest) -> None:
         self.answers: dict[Question, str] = {}
         self.is_outdated = False  # Whether this attempt learnt what it should have begun with.
         self.is_settled = False  # Set once an attempt has stood. Later ones only repeat it.
@@ -81,7 +81,7 @@ class History:
         """Whether to compile for this value, where no code would serve another."""
         if self._step is None:
             return True
-        return self._count_answers(_digest("value", question), value) <= MOST_VALUES
+        return self._count_answers(_digest("value", question), value) <= MAX_VALUES
 
     def _count_answers(self, text: str, answer: object) -> int:
         """Note an answer, unless it is None. Returns how many its question has had."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxjit.base.dtypes import BOOL, INT32, INT64, STRING
-from onnxjit.base.errors import Fail, InvalidArgument, OnnxJitError, naming
+from onnxjit.base.errors import Fail, InvalidArgument, OnnxJitError, error_context
 from onnxjit.frontend.extensions import DeviceProvider, Provider
 from onnxjit.frontend.ops.tensor.generators import zero_of
 from onnxjit.frontend.program.instructions import Apply, Jump, Loop, Move, Program, assignments
@@ -18,18 +18,18 @@ from onnxjit.frontend.program.loops import ENDLESS
 from onnxjit.frontend.registry import UseHost
 from onnxjit.frontend.trace.guards import Assumptions, Input
 from onnxjit.frontend.trace.hints import (
-    Declined,
+    CompileRequest,
     Deferred,
-    Fact,
     Generality,
-    Guess,
+    NeedsHost,
     Pattern,
     Question,
-    Request,
+    ShapeHint,
+    TensorSpec,
 )
 from onnxjit.frontend.trace.history import History
 from onnxjit.ir import Dim, Iteration, Tensor, dims, loop
-from onnxjit.ir.analysis.shape_values import MOST_ELEMENTS, NeedsValue
+from onnxjit.ir.analysis.shape_values import MAX_ELEMENTS, NeedsValue
 from onnxjit.ir.origins import Origins, TracedNode
 from onnxjit.ir.primitives import leaves
 from onnxjit.ir.primitives.loops import StateChangesShape, invariant_checks
@@ -45,12 +45,12 @@ class Trace:
     outputs: list[int]
     following: int  # The step that runs next.
     provider: Provider | None
-    facts: dict[int, Fact]  # What was learnt about the inputs and outputs.
+    facts: dict[int, ShapeHint]  # What was learnt about the inputs and outputs.
     answers: dict[Question, str]
     fractions: dict[int, tuple[int, Reading]]  # As in a `Stage`.
 
 
-def trace(program: Program, request: Request) -> Trace | Declined:
+def trace(program: Program, request: CompileRequest) -> Trace | NeedsHost:
     """Trace as far as one native call can go."""
     history = History(request)
     while not history.is_settled:
@@ -58,7 +58,7 @@ def trace(program: Program, request: Request) -> Trace | Declined:
         following = tracer.run(len(program.steps))
         history.is_settled = not history.is_outdated
     if not tracer.computes:
-        return Declined(is_general=tracer.declines_any_size)
+        return NeedsHost(is_general=tracer.declines_any_size)
     if tracer.has_needless_guards:
         tracer = Tracer(program, request, history)
         following = tracer.run(following)
@@ -68,7 +68,7 @@ def trace(program: Program, request: Request) -> Trace | Declined:
 
 
 class Tracer:
-    def __init__(self, program: Program, request: Request, history: History) -> None:
+    def __init__(self, program: Program, request: CompileRequest, history: History) -> None:
         self.program, self.request, self.history = program, request, history
         self.inputs: dict[int, Input] = {}
         self.scope = Assumptions(history)
@@ -94,9 +94,9 @@ class Tracer:
         if slot not in self.inputs:
             if slot not in self.request.values:
                 raise Deferred
-            if not isinstance(value := self.request.values[slot], np.ndarray | Guess):
+            if not isinstance(value := self.request.values[slot], np.ndarray | TensorSpec):
                 raise UseHost
-            fact = self.request.facts.get(slot, Fact())
+            fact = self.request.facts.get(slot, ShapeHint())
             self.inputs[slot] = Input(self.scope, self.program.names[slot], value, fact)
         return self.inputs[slot].placeholder()
 
@@ -136,7 +136,7 @@ class Tracer:
         self.history.enter(position, may_generalize=not isinstance(step, Jump))
         if self.history.isolates(position) and (self.computes or isinstance(step, Jump)):
             raise NeedsValue
-        with naming(step.origin):
+        with error_context(step.origin):
             if isinstance(step, Jump):
                 return position + (1 if self._holds(self.read(step.inputs[0])) else step.distance)
             if isinstance(step, Move):
@@ -184,7 +184,7 @@ class Tracer:
     ) -> None:
         accepted = self._on_device
         made = [x for x in topological(results, accepted.__contains__) if x not in accepted]
-        with naming(step.origin):
+        with error_context(step.origin):
             reason = next(filter(None, map(device.gap, made)), None)
         if not reason:
             accepted.update(made)
@@ -285,7 +285,7 @@ class Tracer:
         for each in read.values():
             inputs.append(RegionInput(each.placeholder(), each.sizes, each.elements, each.exact))
             # The graph may outlive this call; the caller's arrays should not.
-            each.value = Guess(each.dtype, each.value.shape)
+            each.value = TensorSpec(each.dtype, each.value.shape)
         region = Region(inputs, self.scope.guards.keys(), list(live.values()), self.nodes)
         return Trace(
             region,
@@ -299,14 +299,12 @@ class Tracer:
         )
 
 
-def _fact_of(tensor: Tensor) -> Fact:
+def _fact_of(tensor: Tensor) -> ShapeHint:
     def pattern(entries: Sequence[Dim]) -> Pattern:
         return tuple(entry if isinstance(entry, int) else repr(entry) for entry in entries)
 
     elements = None
-    small = (
-        dims.is_static(tensor.shape) and math.prod(map(dims.hint, tensor.shape)) <= MOST_ELEMENTS
-    )
+    small = dims.is_static(tensor.shape) and math.prod(map(dims.hint, tensor.shape)) <= MAX_ELEMENTS
     if small and tensor.dtype in (INT32, INT64, BOOL):
         below = topological([tensor], lambda x: x.dtype not in (INT32, INT64, BOOL))
         if not any(x.op is leaves.INPUT for x in below):
@@ -314,4 +312,4 @@ def _fact_of(tensor: Tensor) -> Fact:
                 elements = pattern(tensor.dims())
             except NeedsValue:
                 elements = None
-    return Fact(pattern(tensor.shape), elements)
+    return ShapeHint(pattern(tensor.shape), elements)

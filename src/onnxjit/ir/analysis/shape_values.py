@@ -16,20 +16,20 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from onnxjit.base.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array
-from onnxjit.base.errors import Detour, InvalidArgument
+from onnxjit.base.errors import Bailout, InvalidArgument
 from onnxjit.ir import dims, evaluator
 from onnxjit.ir.analysis import ratios
 from onnxjit.ir.analysis.ratios import Ratio
 from onnxjit.ir.dims import Dim, Expression
 from onnxjit.ir.primitives import casts, elementwise, leaves, reductions, views
-from onnxjit.ir.tensor import Primitive, Tensor, is_modest, topological
-from onnxjit.runtime.readings import MOST_ELEMENTS as MOST_ELEMENTS
+from onnxjit.ir.tensor import Primitive, Tensor, topological, within_fold_limit
+from onnxjit.runtime.readings import MAX_ELEMENTS as MAX_ELEMENTS
 from onnxjit.runtime.readings import READINGS, Reading
 
 T = TypeVar("T")
 
 
-class NeedsValue(Detour):
+class NeedsValue(Bailout):
     """The value is known only once part of the graph has run."""
 
 
@@ -102,7 +102,7 @@ def read_array(tensor: Tensor) -> Array:
         if _is_small_and_static(tensor):
             return evaluator.evaluate([tensor], {base: exact})[0]
     if tensor.foldable:
-        if not is_modest(tensor, tensor.seed_size):
+        if not within_fold_limit(tensor, tensor.source_size):
             raise InvalidArgument(f"{tensor} is too large for an operand that gives sizes or axes")
         return evaluator.evaluate([tensor])[0]
     if tensor.dtype.is_float:
@@ -155,7 +155,7 @@ def _is_small_and_static(tensor: Tensor) -> bool:
     sizes = [*source, *tensor.attrs.get("before", ())]
     if any(symbol.scope is not None for entry in sizes for symbol in dims.symbols(entry)):
         return False
-    return dims.is_static(tensor.shape) and dims.hint(tensor.size) <= MOST_ELEMENTS
+    return dims.is_static(tensor.shape) and dims.hint(tensor.size) <= MAX_ELEMENTS
 
 
 def _is_readable(tensor: Tensor) -> bool:

@@ -29,7 +29,7 @@ def _evaluate_suppression(
     return result
 
 
-SUPPRESSION = Primitive(
+NON_MAX_SUPPRESSION = Primitive(
     "suppression", Role.ANCHOR, _evaluate_suppression, in_memory=(0,), takes_epilogue=False
 )
 
@@ -46,4 +46,4 @@ def suppress(
     """
     images, classes, _ = scores.shape
     inputs = [boxes, scores, eligible, limit, most_overlap]
-    return node(SUPPRESSION, inputs, INT64, (1 + images * classes * (room + 1),), room=room)
+    return node(NON_MAX_SUPPRESSION, inputs, INT64, (1 + images * classes * (room + 1),), room=room)

@@ -180,13 +180,13 @@ ROUNDED_RUN = 32
 # The codes of a run span its range, zero included, in this many steps. That is finer than 255 steps
 # around zero are for most runs, and leaves room in a byte to add a weight of four bits.
 ROUNDED_STEPS = 240
-LEAST_STEP = 1e-32
+MIN_STEP = 1e-32
 
 
 def _round_runs(x: Tensor, run: Dim) -> Tensor:
     runs = x.reshape((x.shape[0], x.shape[1] // run, run))
     below, above = (elementwise.maximum(each.max(-1, keepdims=True), 0) for each in (-runs, runs))
-    step = elementwise.maximum(below / ROUNDED_STEPS + above / ROUNDED_STEPS, LEAST_STEP)
+    step = elementwise.maximum(below / ROUNDED_STEPS + above / ROUNDED_STEPS, MIN_STEP)
     highest = ROUNDED_STEPS - elementwise.round_even(below / step)
     return (elementwise.minimum(elementwise.round_even(runs / step), highest) * step).reshape(
         x.shape

@@ -70,7 +70,7 @@ CONCAT = Primitive("concat", Role.STORED, lambda t, *xs: np.concatenate(xs, t.at
 STORE = Primitive("store", Role.STORED, lambda _, x: x)
 
 # Between one buffer and the next, since each reshape multiplies the length of an index expression.
-MOST_RESHAPES = 5
+MAX_RESHAPES = 5
 
 
 def base(x: Tensor) -> Tensor:
@@ -232,7 +232,7 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
         return view(x, shape, regroup(leaves.axis_indices(shape), shape, x.shape))
     if base(x).size == 1 and x.size != 0:
         return view(base(x), shape, (0,) * base(x).rank)
-    return node(RESHAPE, [store(x) if _reshapes(x) >= MOST_RESHAPES else x], x.dtype, shape)
+    return node(RESHAPE, [store(x) if _reshapes(x) >= MAX_RESHAPES else x], x.dtype, shape)
 
 
 def _reshapes(x: Tensor) -> int:

@@ -35,14 +35,14 @@ from onnxjit.ir.tensor import Primitive, Role, Tensor, topological
 Rule = Callable[[Tensor, int], Sequence[int | None]]
 
 
-class RowsInteract(Exception):
+class SamplesInteract(Exception):
     """The proof fails. The message is a predicate whose subject is the node that made `tensor`."""
 
     tensor: Tensor
 
 
-def _mixes() -> RowsInteract:
-    return RowsInteract("combines or moves values along the batch axis")
+def _mixes() -> SamplesInteract:
+    return SamplesInteract("combines or moves values along the batch axis")
 
 
 def _same_position(tensor: Tensor, axis: int) -> list[int]:
@@ -101,8 +101,8 @@ def _index(tensor: Tensor, axis: int) -> list[int]:
     return []
 
 
-def _uses_row_number() -> RowsInteract:
-    return RowsInteract("gives values that depend on a row's place in the batch")
+def _uses_row_number() -> SamplesInteract:
+    return SamplesInteract("gives values that depend on a row's place in the batch")
 
 
 _RULES: dict[Primitive, Rule] = {
@@ -131,7 +131,7 @@ def input_axes(tensor: Tensor, axis: int) -> list[int | None] | None:
     rule = _rule_of(tensor.op)
     try:
         found = [*rule(tensor, axis), *[None] * len(tensor.inputs)] if rule else None
-    except RowsInteract:
+    except SamplesInteract:
         return None
     return found and found[: len(tensor.inputs)]
 
@@ -158,25 +158,25 @@ def _common_run(runs: Iterable[Dim | None]) -> Dim | None:
     return distinct.pop() if distinct else None
 
 
-class RowProof:
+class IndependenceProof:
     def __init__(self, rows: Symbol) -> None:
         self._rows = rows
         self._runs: dict[Tensor, Dim | None] = {}
 
     def follow(self, roots: Iterable[Tensor]) -> None:
-        """Raises `RowsInteract` unless the invariant holds for all that is under `roots`."""
+        """Raises `SamplesInteract` unless the invariant holds for all that is under `roots`."""
         for tensor in topological(roots, self._runs.__contains__):
             if tensor not in self._runs:
                 try:
                     self._runs[tensor] = self._run_of(tensor)
-                except RowsInteract as failure:
+                except SamplesInteract as failure:
                     failure.tensor = tensor  # The outermost, if this is part of an expansion.
                     raise
 
     def _batch_axis(self, tensor: Tensor) -> int | None:
         axes = [axis for axis, size in enumerate(tensor.shape) if _mentions(size, self._rows)]
         if len(axes) > 1:
-            raise RowsInteract("pairs rows with each other")
+            raise SamplesInteract("pairs rows with each other")
         return axes[0] if axes else None
 
     def _row_size(self, tensor: Tensor, axis: int) -> Dim:
@@ -189,7 +189,7 @@ class RowProof:
     def _run_of(self, tensor: Tensor) -> Dim | None:
         op, axis = tensor.op, self._batch_axis(tensor)
         if _mentions(tuple(tensor.attrs.values()), self._rows):
-            raise RowsInteract("gives values that depend on the number of rows")
+            raise SamplesInteract("gives values that depend on the number of rows")
         if op is loops.LOOP:
             self._check_loop(tensor)
             return None
@@ -210,7 +210,7 @@ class RowProof:
             self._check_inputs(tensor, axis, rule(tensor, axis))
             return _common_run(self._runs[x] for x in tensor.inputs)
         if op.expand is None:
-            raise RowsInteract(f"uses {op}, which the proof does not cover")
+            raise SamplesInteract(f"uses {op}, which the proof does not cover")
         expanded = op.expand(tensor)
         self.follow([expanded])
         return self._runs[expanded]

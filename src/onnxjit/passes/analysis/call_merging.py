@@ -11,13 +11,13 @@ from onnxjit.base.errors import OnnxJitError
 from onnxjit.base.signature import ValueInfo
 from onnxjit.frontend.program.instructions import Program
 from onnxjit.frontend.trace import tracer
-from onnxjit.frontend.trace.hints import Declined, Deferred, Fact, Guess, Request
+from onnxjit.frontend.trace.hints import CompileRequest, Deferred, NeedsHost, ShapeHint, TensorSpec
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim, Expression, Relation, Shape, Symbol
 from onnxjit.ir.origins import Origins
 from onnxjit.ir.primitives import loops
 from onnxjit.ir.tensor import topological
-from onnxjit.passes.analysis.batch_independence import RowProof, RowsInteract
+from onnxjit.passes.analysis.batch_independence import IndependenceProof, SamplesInteract
 
 # Sizes to trace with. They differ, so that the trace meets no chance equality.
 _ROWS, _OTHER_SIZE = 7, 64
@@ -115,17 +115,17 @@ def _trace(program: Program) -> tracer.Trace:
         sizes = [
             s if isinstance(s, int) else _ROWS if s == _BATCH else _OTHER_SIZE for s in pattern
         ]
-        guesses[slot], facts[slot] = Guess(dtype, tuple(sizes)), Fact(pattern)
+        guesses[slot], facts[slot] = TensorSpec(dtype, tuple(sizes)), ShapeHint(pattern)
     if not program.steps:
         raise _Refused("the model computes nothing")
     try:
-        trace = tracer.trace(program, Request(0, guesses, facts, is_guess=True))
+        trace = tracer.trace(program, CompileRequest(0, guesses, facts, is_guess=True))
     except Deferred:
         raise _Refused("shapes or branches depend on the values of an input") from None
     except OnnxJitError as error:
         raise _Refused(f"the model fails for a batch of {_ROWS}: {error.detail}") from None
-    if isinstance(trace, Declined) or trace.following != len(program.steps):
-        step = program.steps[0 if isinstance(trace, Declined) else trace.following]
+    if isinstance(trace, NeedsHost) or trace.following != len(program.steps):
+        step = program.steps[0 if isinstance(trace, NeedsHost) else trace.following]
         raise _Refused(f"{step.origin or 'a step'} runs in Python, or needs values to find shapes")
     return trace
 
@@ -140,8 +140,8 @@ def _prove(program: Program, trace: tracer.Trace, shapes: Mapping[str, Shape]) -
     if not all(_hold(trace.region.guards, {rows: count}) for count in (1, 2)):
         raise _Refused("the graph treats some numbers of rows differently from others")
     try:
-        RowProof(rows).follow(trace.region.outputs)
-    except RowsInteract as failure:
+        IndependenceProof(rows).follow(trace.region.outputs)
+    except SamplesInteract as failure:
         origin = Origins(trace.region.nodes).origin(failure.tensor)
         raise _Refused(f"{origin or 'the graph'} {failure}") from None
     computed = {slot: x.shape for slot, x in zip(trace.outputs, trace.region.outputs, strict=True)}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onnxjit.base.errors import naming
+from onnxjit.base.errors import error_context
 from onnxjit.ir.tensor import Primitive, Tensor, topological
 from onnxjit.passes.dump import Dump
 
@@ -79,7 +79,7 @@ class RuleSet:
                 outcome = each.function(tensor, *arguments)
             except Exception:
                 # Entered only now, since most rules return at once.
-                with naming(dump.origins.origin(tensor)):
+                with error_context(dump.origins.origin(tensor)):
                     raise
             if isinstance(outcome, Declined):
                 dump.note_rewrite(each.name, tensor, outcome.reason)

@@ -32,7 +32,7 @@ class _Pick:
         return ir.reindex(grouped, shape, lambda i, j: (i, self.position, j))
 
 
-def compute_only_picked(roots: Sequence[Tensor], dump: Dump) -> list[Tensor]:
+def push_slices_down(roots: Sequence[Tensor], dump: Dump) -> list[Tensor]:
     order = topological(roots, lambda x: x.foldable)
     # What is read of each tensor; None is all of it.
     demands: dict[Tensor, _Pick | None] = dict.fromkeys(roots)

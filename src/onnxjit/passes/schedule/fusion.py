@@ -20,9 +20,9 @@ from onnxjit.passes.schedule.layout import Layouts, fresh_index, typical
 from onnxjit.passes.schedule.schedule import Buffer, Kernel, Loop, Schedule, is_immediate, kernels
 
 # Bounds the compile time of one kernel, and the recursion that generates it.
-_MOST_NODES = 160
+_MAX_NODES = 160
 # A value made from indices and literals in this many operations is cheaper to compute than to load.
-_MOST_FREE_OPERATIONS = 8
+_MAX_FREE_OPERATIONS = 8
 _SHORTEST_RUN = 8
 
 
@@ -151,16 +151,16 @@ class _Fusion:
         return Schedule(self._arrange(), self.buffers, [self.buffers[root] for root in self.roots])
 
     def _can_inline(self, tensor: Tensor, uses: list[_Use]) -> bool:
-        if tensor.op is views.RESHAPE and any(use.reshapes >= views.MOST_RESHAPES for use in uses):
+        if tensor.op is views.RESHAPE and any(use.reshapes >= views.MAX_RESHAPES for use in uses):
             return False
         if _is_view(tensor):
-            return all(len(use.kernel.inlined) < 2 * _MOST_NODES for use in uses)
+            return all(len(use.kernel.inlined) < 2 * _MAX_NODES for use in uses)
         if tensor.op.role is Role.STORED or not self.merge or any(use.in_memory for use in uses):
             return False
-        if self.operations[tensor] <= _MOST_FREE_OPERATIONS:
+        if self.operations[tensor] <= _MAX_FREE_OPERATIONS:
             return True
         use = uses[0]
-        if len(uses) > 1 or len(use.kernel.inlined) >= _MOST_NODES:
+        if len(uses) > 1 or len(use.kernel.inlined) >= _MAX_NODES:
             return False
         if use.kernel.loop is not self._loop_of(tensor):
             return False

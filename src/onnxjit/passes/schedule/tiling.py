@@ -22,11 +22,11 @@ from onnxjit.passes.schedule.layout import Layouts, likely_size
 
 _CONVOLUTIONS = (linalg.CONVOLUTION, quantized.INTEGER_CONVOLUTION)
 # A whole batch of smaller images fits in the cache.
-_LEAST_IMAGE_BYTES = 192 << 10
+_MIN_IMAGE_BYTES = 192 << 10
 # Weights up to this size are cheap to read again for each image.
 _LIGHT_WEIGHT_BYTES = 512 << 10
 # A loop around fewer convolutions hands nothing on through the cache.
-_LEAST_CONVOLUTIONS = 2
+_MIN_CONVOLUTIONS = 2
 
 
 def run_image_by_image(roots: Sequence[Tensor], layouts: Layouts, dump: Dump) -> list[Tensor]:
@@ -76,7 +76,7 @@ def _starts_loop(tensor: Tensor) -> bool:
         tensor.op in _CONVOLUTIONS
         and not tensor.foldable
         and tensor.shape[0] not in (0, 1)
-        and _image_bytes(tensor) >= _LEAST_IMAGE_BYTES
+        and _image_bytes(tensor) >= _MIN_IMAGE_BYTES
     )
 
 
@@ -105,7 +105,7 @@ class _Stages:
             if axis is not None:
                 self.axes[tensor] = axis
                 convolutions[stage] += tensor.op in _CONVOLUTIONS
-        self.looped = {n for n, count in convolutions.items() if count >= _LEAST_CONVOLUTIONS}
+        self.looped = {n for n, count in convolutions.items() if count >= _MIN_CONVOLUTIONS}
 
     def _find_axis(self, tensor: Tensor, stage: int) -> int | None:
         for axis in range(0 if _is_heavy(tensor, self.batch) else tensor.rank):

@@ -15,13 +15,13 @@ import orjson
 import simdjson
 
 from onnxjit.base.dtypes import Array
-from onnxjit.serve.errors import BadRequest, Mistake
+from onnxjit.serve.errors import BadRequest, LegacyClientError
 
 Parse = Callable[[bytes], Any]
 
-MOST_DEPTH = 64
+MAX_DEPTH = 64
 # Below these sizes, Python objects are the quicker way.
-_LEAST_BYTES, _LEAST_NUMBERS = 1024, 65
+_MIN_BYTES, _MIN_NUMBERS = 1024, 65
 _EXACT_BELOW = 2.0**53
 _PIECE = 1 << 16
 _SPECIAL = re.compile("NaN|-?Infinity")
@@ -35,14 +35,14 @@ def parse(body: bytes) -> Any:
         if body.startswith(codecs.BOM_UTF8):
             return parse(_without_mark(body))
         raise _explain(error, body) from None
-    if len(body) > 2 * MOST_DEPTH and _count_openings(body) > MOST_DEPTH:
+    if len(body) > 2 * MAX_DEPTH and _count_openings(body) > MAX_DEPTH:
         _check_depth(document)
     return document
 
 
 def parse_tensors(body: bytes | memoryview) -> Any:
     """Like `parse`, but the document may hold int64 and float64 arrays in place of lists."""
-    if len(body) >= _LEAST_BYTES:
+    if len(body) >= _MIN_BYTES:
         walk = _Walk()
         try:
             document = walk.convert(simdjson.Parser().parse(body), 0)
@@ -64,13 +64,13 @@ class _Walk:
         self.containers = 0
 
     def convert(self, value: Any, depth: int) -> Any:
-        if depth >= MOST_DEPTH:
+        if depth >= MAX_DEPTH:
             raise _Irregular
         if type(value) is simdjson.Array:
             return self._convert_array(value, depth)
         if type(value) is not simdjson.Object:
             return value
-        keys = set(value) if len(value) <= _LEAST_BYTES else ()  # Each look-up is a search.
+        keys = set(value) if len(value) <= _MIN_BYTES else ()  # Each look-up is a search.
         if len(keys) != len(value):
             raise _Irregular
         self.containers += 1
@@ -84,9 +84,9 @@ class _Walk:
         while type(first) is simdjson.Array:
             shape.append(len(first))
             first = first[0] if shape[-1] else None
-        if depth + len(shape) >= MOST_DEPTH:
+        if depth + len(shape) >= MAX_DEPTH:
             raise _Irregular
-        if type(first) in (int, float) and math.prod(shape) >= _LEAST_NUMBERS:
+        if type(first) in (int, float) and math.prod(shape) >= _MIN_NUMBERS:
             self._check_rows(array, shape)
             return _read_numbers(array, first).reshape(shape)
         self.containers += 1
@@ -129,7 +129,7 @@ def _count_openings(body: bytes | memoryview) -> int:
 
 def _check_depth(document: Any) -> None:
     values = [document]
-    for _ in range(MOST_DEPTH + 1):
+    for _ in range(MAX_DEPTH + 1):
         values = [
             inner
             for outer in values
@@ -142,13 +142,13 @@ def _check_depth(document: Any) -> None:
 
 
 def _too_deep() -> BadRequest:
-    return BadRequest(f"The JSON is nested more than {MOST_DEPTH} levels deep")
+    return BadRequest(f"The JSON is nested more than {MAX_DEPTH} levels deep")
 
 
 def _without_mark(body: bytes) -> bytes:
     rest = body.removeprefix(codecs.BOM_UTF8)
     if rest.startswith(codecs.BOM_UTF8):
-        raise Mistake("The body starts with more than one byte-order mark")
+        raise LegacyClientError("The body starts with more than one byte-order mark")
     return rest
 
 
@@ -156,13 +156,13 @@ def _explain(error: orjson.JSONDecodeError, body: bytes) -> Exception:
     if "depth" in error.msg or "recursion" in error.msg:
         return _too_deep()
     if not body.strip():
-        return Mistake("The body is empty; expected JSON")
+        return LegacyClientError("The body is empty; expected JSON")
     if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in body[:2]:
-        return Mistake("The body is in UTF-16; send JSON as UTF-8")
+        return LegacyClientError("The body is in UTF-16; send JSON as UTF-8")
     if special := _SPECIAL.match(error.doc, error.pos):
-        return Mistake(
+        return LegacyClientError(
             f"Invalid JSON: {special[0]} at line {error.lineno} column {error.colno} is not a JSON "
             "number. Only the binary tensors of the v2 API can carry it."
         )
     near = error.doc[max(0, error.pos - 20) : error.pos + 20]
-    return Mistake(f"Invalid JSON: {error}" + (f", near {near!r}" if near else ""))
+    return LegacyClientError(f"Invalid JSON: {error}" + (f", near {near!r}" if near else ""))

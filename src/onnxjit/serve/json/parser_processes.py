@@ -20,7 +20,7 @@ from onnxjit.serve.errors import RequestError
 from onnxjit.serve.json.parse import parse_tensors
 
 # A smaller body is parsed in about the time that the exchange takes.
-_LEAST_BYTES = 256 << 10
+_MIN_BYTES = 256 << 10
 
 _LENGTH_BYTES = 8
 
@@ -29,7 +29,7 @@ _thread = threading.local()
 
 def parse_in_helper(body: bytes) -> Any:
     """As `parse_tensors`. A thread that meets large bodies gets a process of its own."""
-    if len(body) < _LEAST_BYTES or sys.platform != "linux":
+    if len(body) < _MIN_BYTES or sys.platform != "linux":
         return parse_tensors(body)
     try:
         _thread.helper = getattr(_thread, "helper", None) or _Helper()

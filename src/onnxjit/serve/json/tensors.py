@@ -13,7 +13,7 @@ import numpy as np
 from onnxjit import ValueType
 from onnxjit.base import dtypes
 from onnxjit.base.dtypes import BOOL, STRING, Array, DType
-from onnxjit.serve.errors import BadRequest, Mistake, brief
+from onnxjit.serve.errors import BadRequest, LegacyClientError, brief
 
 _ARRAY_TYPES = (list, np.ndarray)
 _NUMBER_TYPES = frozenset([int, float, bool])
@@ -144,7 +144,7 @@ def _wrong_leaf(name: str, leaves: list[Any], allowed: frozenset[type]) -> Excep
     wanted = "a number" if float in allowed else _JSON_NAMES[next(iter(allowed))]
     found = _JSON_NAMES.get(type(leaf), "a number")
     shown = "" if leaf is None else f" ({brief(leaf)})"
-    return Mistake(f"Input {name} holds {found}{shown} where it needs {wanted}")
+    return LegacyClientError(f"Input {name} holds {found}{shown} where it needs {wanted}")
 
 
 def _cast(name: str, numbers: Array, dtype: DType) -> Array:

@@ -27,7 +27,7 @@ SERVER_METADATA = {
 # Extensions that change what a request means, so that ignoring them would give a wrong answer.
 _UNSUPPORTED = frozenset(["classification", "shared_memory_region", "sequence_id", "config"])
 _LENGTH = struct.Struct("<I")
-_MOST_ELEMENTS = 1 << 48
+_MAX_ELEMENTS = 1 << 48
 
 
 def _datatype(dtype: DType) -> str:
@@ -160,7 +160,7 @@ def _read_tensor(given: Input, declared: ValueType) -> Array:
     if given.datatype != DATATYPES[dtype]:
         raise BadRequest(f"Input {name} is {DATATYPES[dtype]}, not {brief(given.datatype)}")
     valid = len(shape) <= 64 and all(type(size) is int and size >= 0 for size in shape)
-    if not valid or math.prod(filter(None, shape)) > _MOST_ELEMENTS:
+    if not valid or math.prod(filter(None, shape)) > _MAX_ELEMENTS:
         raise BadRequest(f"Input {name} cannot have the shape {brief(shape)}")
     if type(given.data) is memoryview:
         elements = _from_bytes(name, given.data, dtype)

@@ -16,10 +16,10 @@ import numpy as np
 
 from onnxjit import NodeArg, OnnxJitError, RunOptions, ValueType
 from onnxjit.base.dtypes import STRING
-from onnxjit.serve.errors import Mistake
+from onnxjit.serve.errors import LegacyClientError
 from onnxjit.serve.sessions_api.options import Options
 
-_MOST_LAYOUTS = 4096
+_MAX_LAYOUTS = 4096
 _SHAPE = attrgetter("shape")
 _WARM_SIZE, _WARM_ELEMENTS, _WARM_SECONDS = 64, 1 << 22, 10.0
 
@@ -67,7 +67,7 @@ class Model:
         shapes = tuple(map(_SHAPE, feed.values()))
         layout = self._layouts.get(shapes)
         if layout is None:
-            if len(self._layouts) == _MOST_LAYOUTS:
+            if len(self._layouts) == _MAX_LAYOUTS:
                 del self._layouts[next(iter(self._layouts))]
             named = dict(zip(feed, shapes, strict=True))
             layout = self._layouts[shapes] = Layout(self.batching.is_steady(named))
@@ -125,7 +125,7 @@ def _types(
     types = {value.name: value.value_type for value in values}
     for name in shapes.keys() & types.keys():
         if len(shapes[name]) != len(types[name].shape or ()):
-            raise Mistake(
+            raise LegacyClientError(
                 f"{option} override size mismatch: {shapes[name]} for {name}, "
                 f"which is {type_string(types[name])}"
             )

@@ -15,7 +15,7 @@ from onnxjit.serve.transport.promises import Promise
 Feed = dict[str, Any]
 
 # Past this size, copying inputs together costs about what sharing a run saves.
-_MOST_BATCH_BYTES = 256 << 10
+_MAX_BATCH_BYTES = 256 << 10
 _BUSY_SECONDS = attrgetter("busy_seconds")
 
 
@@ -63,7 +63,7 @@ class Queue:
         if (
             batch is not None
             and len(batch.jobs) < self._max_batch
-            and batch.size + layout.size <= _MOST_BATCH_BYTES
+            and batch.size + layout.size <= _MAX_BATCH_BYTES
         ):
             batch.jobs.append(job)
             batch.size += layout.size

@@ -13,7 +13,14 @@ from pathlib import Path
 
 from onnxjit import InferenceSession, OnnxJitError
 from onnxjit.serve.config import Config
-from onnxjit.serve.errors import Conflict, Mistake, NotFound, Overloaded, RequestError, brief
+from onnxjit.serve.errors import (
+    Conflict,
+    LegacyClientError,
+    NotFound,
+    Overloaded,
+    RequestError,
+    brief,
+)
 from onnxjit.serve.models.model import Model
 from onnxjit.serve.process import return_memory
 from onnxjit.serve.sessions_api.options import Options
@@ -21,7 +28,7 @@ from onnxjit.serve.sessions_api.prepare import MODEL_NAME, VERSION_NAME
 from onnxjit.serve.transport.promises import Handler, Threads
 
 _log = logging.getLogger("MODELS")
-_MOST_WAITING_LOADS = 64
+_MAX_WAITING_LOADS = 64
 
 
 class Store:
@@ -71,8 +78,8 @@ class Store:
         upload: Callable[[], bytes] | None = None,
         replace: bool = False,
     ) -> Model:
-        if self.loader.pending >= _MOST_WAITING_LOADS:
-            raise Overloaded(f"{_MOST_WAITING_LOADS} models are waiting to load; try again later")
+        if self.loader.pending >= _MAX_WAITING_LOADS:
+            raise Overloaded(f"{_MAX_WAITING_LOADS} models are waiting to load; try again later")
         model = await self.loader.run(self._build, name, version, options, upload)
         if not replace:
             self.check_absent(name, version)
@@ -137,13 +144,13 @@ class Store:
         if path := self._files.get((name, version)):
             return path
         if not self._folder:
-            raise Mistake("Model file not found: the server has no --model-dir")
+            raise LegacyClientError("Model file not found: the server has no --model-dir")
         # Not `os.path.join`, which would take a version with a leading slash as absolute.
         stem = f"{self._folder}/{name}/{version}"
         for path in (f"{stem}/model.onnx", f"{stem}.onnx"):
             if os.path.isfile(path):
                 return path
-        raise Mistake(f"Model file not found: {stem}.onnx")
+        raise LegacyClientError(f"Model file not found: {stem}.onnx")
 
     def stored_versions(self, name: str) -> list[str]:
         """The versions of a model in the folder or on the command line, the latest last."""
@@ -163,9 +170,11 @@ class Store:
 
 def check_names(name: str, version: str) -> None:
     if not MODEL_NAME.fullmatch(name):
-        raise Mistake(f"Invalid model name: {brief(name)}. Use letters, digits, '-' and '_'.")
+        raise LegacyClientError(
+            f"Invalid model name: {brief(name)}. Use letters, digits, '-' and '_'."
+        )
     if not VERSION_NAME.fullmatch(version):
-        raise Mistake(
+        raise LegacyClientError(
             f"Invalid model version: {brief(version)}. Use letters, digits, '-', '_' and '/'."
         )
 

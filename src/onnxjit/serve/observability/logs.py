@@ -24,7 +24,7 @@ _LEVELS = {
 _LEVEL_NAMES = {level: name.title() for name, level in _LEVELS.items()}
 # Control characters are spelled out, so that no client can forge a line.
 _ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0))}
-_MOST_WAITING_LINES = 100_000
+_MAX_WAITING_LINES = 100_000
 _GATHERING_SECONDS = 0.02
 
 
@@ -36,7 +36,7 @@ class LogFile:
             self._file = open(path or sys.stdout.fileno(), "ab", 0, closefd=bool(path))  # noqa: SIM115
         except OSError as error:
             raise ConfigError(f"cannot open the log {path!r}: {error.strerror}") from None
-        self._lines: deque[tuple[float, str, str, str]] = deque(maxlen=_MOST_WAITING_LINES)
+        self._lines: deque[tuple[float, str, str, str]] = deque(maxlen=_MAX_WAITING_LINES)
         self._wake = threading.Event()
         self._closing = False
         self._thread = threading.Thread(target=self._write, name="log", daemon=True)

@@ -12,7 +12,7 @@ from onnxjit import ExecutionMode, GraphOptimizationLevel
 from onnxjit.api.config import IN_CHILD, NO_CACHE
 from onnxjit.runtime.thread_pool import available_cores
 from onnxjit.serve.config import Config
-from onnxjit.serve.errors import BadRequest, Mistake, brief
+from onnxjit.serve.errors import BadRequest, LegacyClientError, brief
 
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 # They would start threads that never end, or keep the shared ones spinning.
@@ -99,13 +99,17 @@ class Options:
             return None
         given = value if type(value) is dict else {"device_id": value} if type(value) is int else {}
         if _as_text(given.get("user_compute_stream", 0)) != "0":
-            raise Mistake("cuda.user_compute_stream is an address, which only a program can give")
+            raise LegacyClientError(
+                "cuda.user_compute_stream is an address, which only a program can give"
+            )
         return {"device_id": "0", **{key: _as_text(each) for key, each in given.items()}}
 
     def _read_session(self, given: dict[str, Any]) -> dict[str, Any]:
         session = self._keep("session_options", given, _is_session_option)
         if not 0 <= session.get("log_severity_level", 0) <= 4:
-            raise Mistake(f"log_severity_level is 0 to 4, not {session['log_severity_level']}")
+            raise LegacyClientError(
+                f"log_severity_level is 0 to 4, not {session['log_severity_level']}"
+            )
         prefix = session.pop("profile_file_prefix", "")
         if session.pop("enable_profiling", False):
             session.update(enable_profiling=True, profile_file_prefix=prefix)

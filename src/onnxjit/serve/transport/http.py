@@ -27,7 +27,7 @@ from onnxjit.serve.transport.connections import Connection, Connections
 from onnxjit.serve.transport.messages import JSON, Reply, Request, read_headers, split_target
 from onnxjit.serve.transport.sites import host_name
 
-MOST_HEADER_BYTES = 16 << 10
+MAX_HEADER_BYTES = 16 << 10
 
 
 class HttpConnection(Connection[Request]):
@@ -62,7 +62,7 @@ class HttpConnection(Connection[Request]):
                 self.fail(BadRequest(f"Bad HTTP: {error}"))
         else:
             # Headers or trailers that never end.
-            if self._unparsed_size > MOST_HEADER_BYTES:
+            if self._unparsed_size > MAX_HEADER_BYTES:
                 self.fail(_headers_too_large())
 
     def _decline_upgrade(self, rest: bytes) -> None:
@@ -175,7 +175,7 @@ class HttpConnection(Connection[Request]):
 @lru_cache(256)  # A client sends the same ones again and again.
 def _read_head(target: bytes, *fields: tuple[bytes, ...]) -> tuple[Mapping[bytes, bytes], int]:
     """The headers, and the size of the body if they give it."""
-    if len(target) + sum(len(name) + len(value) + 4 for name, value in fields) > MOST_HEADER_BYTES:
+    if len(target) + sum(len(name) + len(value) + 4 for name, value in fields) > MAX_HEADER_BYTES:
         raise _headers_too_large()
     headers = read_headers(fields)
     if b"host" in headers:
@@ -201,4 +201,4 @@ def _start_of_reply(status: int, content_type: str, second: int) -> bytes:
 
 
 def _headers_too_large() -> HeadersTooLarge:
-    return HeadersTooLarge(f"The headers are larger than the limit of {MOST_HEADER_BYTES} bytes")
+    return HeadersTooLarge(f"The headers are larger than the limit of {MAX_HEADER_BYTES} bytes")

@@ -12,20 +12,20 @@ from contextlib import contextmanager
 
 from onnxjit.backends.cpu.attention.operands import TILED_ATTENTION
 from onnxjit.backends.cpu.gemm.micro_kernel import (
-    MOST_ROWS,
-    Arithmetic,
-    Level,
+    MAX_ROWS,
+    KLoop,
+    MicroKernelType,
     Tiles,
     addresses,
     multiply,
 )
-from onnxjit.backends.cpu.gemm.packed_dot import Words
+from onnxjit.backends.cpu.gemm.packed_dot import PackedDot
 from onnxjit.backends.cpu.template import KernelWriter, Phase, template
 from onnxjit.base.dtypes import BFLOAT16, BOOL, INT32, INT64, UINT32, DType
 from onnxjit.codegen.llvm.shuffles import fold_lanes, sum_each, transpose
 from onnxjit.codegen.llvm.values import Pointer, Value
 from onnxjit.codegen.loops import expressions
-from onnxjit.codegen.loops.emitter import Position, Step, first_lanes, steps
+from onnxjit.codegen.loops.emitter import ExprEmitter, VectorChunk, first_lanes, vector_chunks
 from onnxjit.codegen.math import vecmath
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim, Symbol
@@ -65,19 +65,19 @@ class _Attention:
         with writer.phase() as self.phase:
             self._emit_tasks(self.phase)
 
-    def _arithmetic(self, left: DType) -> Arithmetic:
+    def _arithmetic(self, left: DType) -> MicroKernelType:
         if self.is_rounded:
-            return Words(left, INT32, self.dtype, BFLOAT16)
-        return Arithmetic(left, left, left)
+            return PackedDot(left, INT32, self.dtype, BFLOAT16)
+        return MicroKernelType(left, left, left)
 
-    def _stride(self, element: expressions.Term, axis: Symbol) -> Dim:
+    def _stride(self, element: expressions.Expr, axis: Symbol) -> Dim:
         assert isinstance(element, expressions.Access)
         stride = dims.coefficient(element.offset, axis)
         return 0 if stride is None else stride  # Only an axis of one element can lack a stride.
 
-    def _score_term(self) -> expressions.Term:
+    def _score_term(self) -> expressions.Expr:
         index = (*self.batch, self.query.dim, self.key.dim)
-        score: expressions.Term = expressions.Given(self.dtype)
+        score: expressions.Expr = expressions.Given(self.dtype)
         for step in self.writer.anchor.attrs["steps"]:
             operands = [
                 score if n is None else self.writer.read(self.inputs[n], index)
@@ -100,41 +100,45 @@ class _Attention:
         work = vectors * (self.keys * (self.depth + self.value_depth + 32) // 2 + 200)
         with phase.tasks(dims.product(counts), work) as task:
             *batch, block = phase.split(task, counts)
-            at, first = Position.of(phase, self.batch, batch), block * self.width
-            count = phase.settle(dims.minimum(self.width, self.queries - first), self.width + 1)
+            at, first = ExprEmitter.of(phase, self.batch, batch), block * self.width
+            count = phase.materialize(
+                dims.minimum(self.width, self.queries - first), self.width + 1
+            )
             # Vectors along the depth need keys that are dense there.
             few = _FEW_QUERIES if self.key_stride == 1 and not self.is_rounded else 0
             last = self.queries % self.width or self.width if isinstance(self.queries, int) else 1
             if last <= few:
-                with phase.when(phase.index(count) <= few), phase.repeat(count) as row:
+                with phase.if_then(phase.index(count) <= few), phase.repeat(count) as row:
                     self._attend_alone(self._at_query(at, first + row), row)
             if not dims.known_at_most(self.queries, few):
-                with phase.when(phase.index(count) > (few if last <= few else 0)):
+                with phase.if_then(phase.index(count) > (few if last <= few else 0)):
                     self._attend_together(at, first, count)
             self._write_results(at, first, count)
 
-    def _at_query(self, at: Position, query: Dim) -> Position:
-        return at.at({self.query: self.phase.settle(query, self.queries)})
+    def _at_query(self, at: ExprEmitter, query: Dim) -> ExprEmitter:
+        return at.at({self.query: self.phase.materialize(query, self.queries)})
 
-    def _at_key(self, at: Position, key: Dim) -> Position:
+    def _at_key(self, at: ExprEmitter, key: Dim) -> ExprEmitter:
         """Keys past the end repeat the last one."""
-        return at.at({self.key: self.phase.settle(dims.minimum(key, self.keys - 1), self.keys)})
+        return at.at(
+            {self.key: self.phase.materialize(dims.minimum(key, self.keys - 1), self.keys)}
+        )
 
-    def _write_results(self, at: Position, first: Dim, count: Dim) -> None:
+    def _write_results(self, at: ExprEmitter, first: Dim, count: Dim) -> None:
         phase, column = self.phase, Symbol("column", extent=self.value_depth)
         result = self.writer.result((*self.batch, self.query.dim, column.dim))
         with phase.repeat(count) as row:
             # A total is 0 only if nothing has any weight, and then so is the result.
-            in_row, scale = self._at_query(at, first + row), 1 / self.totals[row].at_least(1)
-            for step in steps(phase, self.value_depth, self.lanes):
+            in_row, scale = self._at_query(at, first + row), 1 / self.totals[row].max(1)
+            for step in vector_chunks(phase, self.value_depth, self.lanes):
                 total = (self.sums + (row * self.row_length + step.start)).load(self.lanes)
                 in_row.along(column, step).write(result, total * scale)
 
     def _mix(
         self,
-        at: Position,
+        at: ExprEmitter,
         lefts: Pointer,
-        depth: Level,
+        depth: KLoop,
         start: Dim,
         top: Dim,
         rows: Dim,
@@ -167,20 +171,20 @@ class _Attention:
 
     # A lane for each key
 
-    def _attend_alone(self, at: Position, row: Dim) -> None:
+    def _attend_alone(self, at: ExprEmitter, row: Dim) -> None:
         phase, lanes = self.phase, self.lanes
-        for step in steps(phase, self.depth, lanes):
+        for step in vector_chunks(phase, self.depth, lanes):
             element = at.along(self.place, step).value(self.query_element).splat(lanes)
             kept = element if step.mask is None else step.mask.select(element, 0)
             (self.packed + step.start).store(kept)
         top = phase.variable(phase.constant(-math.inf, self.dtype, lanes))
         with phase.repeat(dims.ceildiv(self.keys, lanes)) as number:
             start = number * lanes
-            step = Step(start, lanes, exists := first_lanes(phase, self.keys - start, lanes))
+            step = VectorChunk(start, lanes, exists := first_lanes(phase, self.keys - start, lanes))
             score = at.along(self.key, step).value(self.score, self._multiply_keys(at, start))
             (self.scores + start).store(score := exists.select(score, -math.inf))
-            top.set(top.get().at_least(score))
-        highest = fold_lanes(top.get(), Value.at_least)
+            top.set(top.get().max(score))
+        highest = fold_lanes(top.get(), Value.max)
         total = phase.variable(phase.constant(0, self.dtype, lanes))
         with phase.repeat(dims.ceildiv(self.keys, lanes)) as number:
             place = self.scores + number * lanes
@@ -188,18 +192,18 @@ class _Attention:
             total.set(total.get() + weight)
         self.totals[row] = whole = fold_lanes(total.get(), Value.__add__)
         if self.drops_nan:
-            with phase.when(whole.differs(whole)), phase.repeat(self.keys) as key:
+            with phase.if_then(whole.not_equals(whole)), phase.repeat(self.keys) as key:
                 self.scores[key] = self.totals[row] = 0
         lefts = addresses([self.scores + -row])
-        self._mix(at, lefts, Level(self.keys, 1), 0, row, 1, Tiles(1, 1))
+        self._mix(at, lefts, KLoop(self.keys, 1), 0, row, 1, Tiles(1, 1))
 
-    def _multiply_keys(self, at: Position, start: Dim) -> Value:
+    def _multiply_keys(self, at: ExprEmitter, start: Dim) -> Value:
         phase, lanes = self.phase, self.lanes
         square = phase.stack(self.dtype, lanes * lanes)
         with phase.repeat(lanes) as number:
             at_key = self._at_key(at, start + number)
             total = phase.variable(phase.constant(0, self.dtype, lanes))
-            for step in steps(phase, self.depth, lanes):
+            for step in vector_chunks(phase, self.depth, lanes):
                 element = at_key.along(self.place, step).value(self.key_element)
                 total.set(element.fma((self.packed + step.start).load(lanes), total.get()))
             (square + number * lanes).store(total.get())
@@ -207,9 +211,9 @@ class _Attention:
 
     # A lane for each query
 
-    def _attend_together(self, at: Position, first: Dim, count: Dim) -> None:
+    def _attend_together(self, at: ExprEmitter, first: Dim, count: Dim) -> None:
         phase, lanes = self.phase, self.lanes
-        used = phase.settle(dims.ceildiv(count, lanes), self.vectors + 1)
+        used = phase.materialize(dims.ceildiv(count, lanes), self.vectors + 1)
         with phase.repeat(used) as vector:
             self._pack_queries(at, first, vector * lanes)
             (self.tops + vector * lanes).store(phase.constant(-math.inf, self.dtype, lanes))
@@ -217,12 +221,12 @@ class _Attention:
             self._multiply_block(at, used, start, length)
             with phase.repeat(used) as vector:
                 lane = vector * lanes
-                step = Step(lane, lanes, first_lanes(phase, count - lane, lanes))
+                step = VectorChunk(lane, lanes, first_lanes(phase, count - lane, lanes))
                 self._finish_scores(at.along(self.query, step, first), lane, start, length)
         if not self.drops_nan:
             self._mix_blocks(at, count, used)
             return
-        with phase.forever() as stop_if:
+        with phase.while_true() as stop_if:
             self._mix_blocks(at, count, used)
             stop_if(~self._silence_lost_queries(used))
 
@@ -231,12 +235,12 @@ class _Attention:
         """Even no keys make a block, which clears the sums."""
         with self.phase.repeat(dims.maximum(1, dims.ceildiv(self.keys, _KEY_BLOCK))) as block:
             start = block * _KEY_BLOCK
-            yield start, self.phase.settle(dims.minimum(_KEY_BLOCK, self.keys - start))
+            yield start, self.phase.materialize(dims.minimum(_KEY_BLOCK, self.keys - start))
 
-    def _pack_queries(self, at: Position, first: Dim, start: Dim) -> None:
+    def _pack_queries(self, at: ExprEmitter, first: Dim, start: Dim) -> None:
         phase, lanes = self.phase, self.lanes
         square = phase.stack(self.packed.dtype, lanes * lanes)
-        for step in steps(phase, self.depth, lanes):
+        for step in vector_chunks(phase, self.depth, lanes):
             with phase.repeat(lanes) as row:
                 in_row = self._at_query(at, dims.minimum(first + start + row, self.queries - 1))
                 value = in_row.along(self.place, step).value(self.query_element)
@@ -245,15 +249,15 @@ class _Attention:
             for number, column in enumerate(transpose(rows)):
                 (self.packed + ((step.start + number) * self.width + start)).store(column)
 
-    def _multiply_block(self, at: Position, used: Dim, start: Dim, length: Dim) -> None:
-        phase, lefts = self.phase, self.phase.stack(INT64, _KEY_BLOCK + MOST_ROWS)
-        with phase.repeat(length + MOST_ROWS) as key:
+    def _multiply_block(self, at: ExprEmitter, used: Dim, start: Dim, length: Dim) -> None:
+        phase, lefts = self.phase, self.phase.stack(INT64, _KEY_BLOCK + MAX_ROWS)
+        with phase.repeat(length + MAX_ROWS) as key:
             in_key = self._at_key(at, start + key).at({self.place: 0})
             lefts[key] = in_key.pointer(self.key_element).address()
         for vectors in [used] if isinstance(used, int) else range(1, self.vectors + 1):
             rows = self.scoring.most_rows(vectors, phase.target)
             with (
-                phase.when(phase.index(used).equals(vectors)),
+                phase.if_then(phase.index(used).equals(vectors)),
                 phase.repeat(dims.ceildiv(length, rows)) as tile,
             ):
                 multiply(
@@ -261,26 +265,26 @@ class _Attention:
                     self.scoring,
                     lefts=lefts + tile * rows,
                     rows=rows,
-                    levels=[Level(self.depth, self.key_stride)],
+                    levels=[KLoop(self.depth, self.key_stride)],
                     right=(self.packed, self.width),
                     vectors=vectors,
                     tile=(self.scores + (start + tile * rows) * self.width, self.width),
                 )
 
-    def _finish_scores(self, at: Position, lane: Dim, start: Dim, length: Dim) -> None:
+    def _finish_scores(self, at: ExprEmitter, lane: Dim, start: Dim, length: Dim) -> None:
         """Apply the element-wise steps to a vector of queries, and keep the highest scores."""
         phase, lanes = self.phase, self.lanes
         top = phase.variable((self.tops + lane).load(lanes))
         with phase.repeat(length) as number:
-            key = phase.settle(start + number, self.keys)
+            key = phase.materialize(start + number, self.keys)
             place = self.scores + (key * self.width + lane)
             score = at.at({self.key: key}).value(self.score, place.load(lanes))
             if not isinstance(self.score, expressions.Given):
                 place.store(score)
-            top.set(top.get().at_least(score))
+            top.set(top.get().max(score))
         (self.tops + lane).store(top.get())
 
-    def _mix_blocks(self, at: Position, count: Dim, used: Dim) -> None:
+    def _mix_blocks(self, at: ExprEmitter, count: Dim, used: Dim) -> None:
         phase, lanes = self.phase, self.lanes
         tiles = Tiles(count, self.mixing.most_rows(self._value_vectors, phase.target))
         lefts = addresses([self.weights + row for row in range(tiles.most)])
@@ -289,7 +293,7 @@ class _Attention:
         with self._key_blocks() as (start, length):
             with phase.repeat(used) as vector:
                 self._weigh(vector * lanes, start, length)
-            depth = Level(dims.ceildiv(length, self.group), self.width)
+            depth = KLoop(dims.ceildiv(length, self.group), self.width)
             with tiles.each(phase) as (_, top, rows):
                 self._mix(at, lefts, depth, start, top, rows, tiles)
 
@@ -305,7 +309,7 @@ class _Attention:
         if self.is_rounded:
             # An odd key pairs with one that has no weight.
             silent = phase.constant(-math.inf, self.dtype, lanes)
-            with phase.when(phase.index(length % 2).equals(1)):
+            with phase.if_then(phase.index(length % 2).equals(1)):
                 (self.scores + (self.keys * self.width + lane)).store(silent)
         with phase.repeat(dims.ceildiv(length, self.group)) as number:
             first = word = weight(number * self.group)
@@ -322,7 +326,7 @@ class _Attention:
         found = phase.variable(0, BOOL)
         with phase.repeat(used) as vector:
             total, top = (self.totals + vector * lanes).load(lanes), self.tops + vector * lanes
-            with phase.when((lost := total.differs(total)).any()):
+            with phase.if_then((lost := total.not_equals(total)).any()):
                 found.set(1)
                 top.store(lost.select(0, top.load(lanes)))
                 with phase.repeat(self.keys) as key:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnxjit import ir
 from onnxjit.backends.cpu.gemm import packed_dot
 from onnxjit.backends.cpu.gemm.rules import addressable
-from onnxjit.backends.cpu.template import Machine
+from onnxjit.backends.cpu.template import LoweringContext
 from onnxjit.base.dtypes import BFLOAT16
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.primitives import linalg, views
@@ -18,7 +18,7 @@ TILED_ATTENTION = Primitive("attention", Role.ANCHOR, in_memory=(1, 2))
 
 
 @rule(linalg.ATTENTION)
-def tile_attention(tensor: Tensor, machine: Machine) -> Outcome:
+def tile_attention(tensor: Tensor, machine: LoweringContext) -> Outcome:
     query, key, value, *operands = tensor.inputs
     depth, value_depth, keys = query.shape[-1], value.shape[-1], key.shape[-2]
     if not (isinstance(depth, int) and isinstance(value_depth, int) and depth and value_depth):

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 from onnxjit.backends.cpu.gemm.conditioning import MAX_SEQUENTIAL_TERMS
 from onnxjit.backends.cpu.gemm.rules import addressable
-from onnxjit.backends.cpu.template import KernelWriter, Machine, Phase, template
+from onnxjit.backends.cpu.template import KernelWriter, LoweringContext, Phase, template
 from onnxjit.base.dtypes import INT64
 from onnxjit.codegen.llvm.builder import Variable
 from onnxjit.codegen.llvm.values import Value
-from onnxjit.codegen.loops.emitter import Position, Step, steps
+from onnxjit.codegen.loops.emitter import ExprEmitter, VectorChunk, vector_chunks
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.dims import Dim, Symbol
 from onnxjit.ir.primitives import linalg, views
@@ -23,20 +23,20 @@ from onnxjit.passes.schedule.layout import fresh_index
 # Neighbouring results computed together, so that they share loads.
 _RUN, _LONGEST_RUN = 4, 7
 # The last axis of the filter is unrolled: whole, or in pieces if it is long and not too sparse.
-_WIDEST, _LONG, _PIECE, _MOST_LONG_DILATION = 64, 17, 8, 16
+_WIDEST, _LONG, _PIECE, _MAX_LONG_DILATION = 64, 17, 8, 16
 
 DEPTHWISE = Primitive("depthwise", Role.ANCHOR, in_memory=(0, 1))
 
 
 @rule(linalg.CONVOLUTION)
-def convolve_depthwise(tensor: Tensor, machine: Machine) -> Outcome:
+def convolve_depthwise(tensor: Tensor, machine: LoweringContext) -> Outcome:
     x, weights = tensor.inputs
     group, features = weights.shape[-2:]
     # Narrow groups that keep their channels lie whole in a vector.
     narrow = [n for n in (1, 2, 4, 8) if n == 1 or n < machine.target.lanes(tensor.dtype)]
     if group not in narrow or features != x.shape[-1] or features == group or weights.size == 0:
         return None
-    is_sparse = tensor.attrs["window"].dilations[-1] > _MOST_LONG_DILATION
+    is_sparse = tensor.attrs["window"].dilations[-1] > _MAX_LONG_DILATION
     if not dims.is_static(weights.shape) or (is_sparse and dims.hint(weights.shape[-3]) > _WIDEST):
         return Declined("the filter is too wide to unroll")
     operands = [addressable(x, 1, machine, dense=True), views.store(weights)]
@@ -56,7 +56,7 @@ class _Spill:
         if self._pieces is None:
             return
         self._pieces.set(self._pieces.get() + 1)
-        with self._phase.when(self._pieces.get() >= self._most_pieces):
+        with self._phase.if_then(self._pieces.get() >= self._most_pieces):
             self._pieces.set(0)
             for recent, earlier in self._pairs:
                 earlier.set(earlier.get() + recent.get())
@@ -80,7 +80,7 @@ class _Depthwise:
         *self.lines, self.length, _ = anchor.shape
         self.lanes = writer.target.lanes(anchor.dtype)
         self.run = self._choose_run()
-        self.is_long = self.taps >= _LONG and self.window.dilations[-1] <= _MOST_LONG_DILATION
+        self.is_long = self.taps >= _LONG and self.window.dilations[-1] <= _MAX_LONG_DILATION
         columns = self._columns(self.taps)
         # Pieces of a long filter find their pixels by number, so it lists them all.
         self.columns = range(columns[-1] + 1) if self.is_long else columns
@@ -117,7 +117,7 @@ class _Depthwise:
             with phase.repeat(inner) as more:
                 number = start + more
                 # The last run steps back to fit, and repeats a few results.
-                first = phase.settle(
+                first = phase.materialize(
                     dims.maximum(0, dims.minimum(number * self.run, self.length - self.run))
                 )
                 with phase.repeat(tap_lines) as tap_line:
@@ -138,7 +138,7 @@ class _Depthwise:
         ):
             column = self.columns[number] if isinstance(number, int) else number
             place = [line[0], *outer, first * window.strides[-1] + column - self.pads[-1][0]]
-            at = Position.of(phase, index, place)
+            at = ExprEmitter.of(phase, index, place)
             inside = at.inside(tuple(zip(place[1:], self.x.shape[1:-1], strict=True)))
             address = inside.select(at.pointer(pixel).address(), self.zeros.address())
             self.table[tap_line * len(self.columns) + number] = address
@@ -149,10 +149,12 @@ class _Depthwise:
         return pixel if self.group == 1 else pixel.shuffle(places)
 
     def _add_taps(
-        self, sums: Sequence[Variable], step: Step, tap_line: Dim, first: Dim, taps: int
+        self, sums: Sequence[Variable], step: VectorChunk, tap_line: Dim, first: Dim, taps: int
     ) -> None:
         phase, dtype, lanes = self.phase, self.writer.anchor.dtype, self.lanes
-        filters = Position(phase).pointer(self.writer.read(self.weights, [0] * self.weights.rank))
+        filters = ExprEmitter(phase).pointer(
+            self.writer.read(self.weights, [0] * self.weights.rank)
+        )
         table = self.table + (tap_line * len(self.columns) + first * self.window.dilations[-1])
         pixels = {
             column: (table[self.columns.index(column)].as_pointer(dtype) + step.start).load(
@@ -171,7 +173,7 @@ class _Depthwise:
         phase, dtype, lanes = self.phase, self.writer.anchor.dtype, self.lanes
         index = fresh_index((*self.lines, self.length))
         result = self.writer.result((*index, self.channel.dim))
-        for step in steps(phase, self.channels, lanes):
+        for step in vector_chunks(phase, self.channels, lanes):
             sums = [phase.variable(phase.constant(0, dtype, lanes)) for _ in range(self.run)]
             piece, tap_lines = _PIECE if self.is_long else self.taps, math.prod(self.outer_taps)
             spill = _Spill(phase, sums, tap_lines * self.taps * self.group, piece * self.group)
@@ -184,9 +186,9 @@ class _Depthwise:
                     spill.count_piece()
             spill.restore()
             for number, total in enumerate(sums):
-                at = Position.of(phase, index, (*line, first + number)).along(self.channel, step)
+                at = ExprEmitter.of(phase, index, (*line, first + number)).along(self.channel, step)
                 if dims.known_at_most(number + 1, self.length) or number == 0:
                     at.write(result, total.get())
                 else:
-                    with phase.when(phase.index(self.length) > number):
+                    with phase.if_then(phase.index(self.length) > number):
                         at.write(result, total.get())

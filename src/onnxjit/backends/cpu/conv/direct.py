@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from onnxjit import ir
 from onnxjit.backends.cpu.gemm.packed_dot import convolve_words
-from onnxjit.backends.cpu.gemm.rules import contract
-from onnxjit.backends.cpu.template import Machine
+from onnxjit.backends.cpu.gemm.rules import gemm
+from onnxjit.backends.cpu.template import LoweringContext
 from onnxjit.base.dtypes import BFLOAT16, FLOAT32
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.primitives import linalg, views
@@ -14,7 +14,7 @@ from onnxjit.passes.schedule.layout import fresh_index, strides, typical
 
 
 @rule(linalg.CONVOLUTION)
-def convolve_directly(tensor: Tensor, machine: Machine) -> Outcome:
+def convolve_directly(tensor: Tensor, machine: LoweringContext) -> Outcome:
     """A product whose left side is a view of the windows, so that none of them is copied."""
     x, weights = tensor.inputs
     *kernel, group_channels, features = weights.shape
@@ -37,5 +37,5 @@ def convolve_directly(tensor: Tensor, machine: Machine) -> Outcome:
         left, weights = left.move_axis(-1, -1 - rank), weights.move_axis(-2, 0)
     depth = dims.product(kernel) * group_channels
     right = weights.reshape((depth, groups, features // groups)).move_axis(1, 0)
-    result = contract(left, right, depth_rank=rank + 1)
+    result = gemm(left, right, depth_rank=rank + 1)
     return result.move_axis(0, -2).reshape(tensor.shape)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxjit import ir
-from onnxjit.backends.cpu.template import Machine
+from onnxjit.backends.cpu.template import LoweringContext
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.primitives import linalg, views
 from onnxjit.ir.tensor import node
@@ -11,7 +11,7 @@ from onnxjit.passes.rewrite.engine import Outcome, rule
 
 
 @rule(linalg.CONVOLUTION)
-def convolve_each_channel(tensor: Tensor, machine: Machine) -> Outcome:
+def convolve_each_channel(tensor: Tensor, machine: LoweringContext) -> Outcome:
     x, weights = tensor.inputs
     *kernel, group_channels, features = weights.shape
     if group_channels != 1 or not dims.is_static(weights.shape) or 0 in (weights.size, x.shape[-1]):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnxjit import ir
 from onnxjit.backends.cpu.conv import winograd
 from onnxjit.backends.cpu.conv.winograd_transforms import TAPS
-from onnxjit.backends.cpu.template import Machine
+from onnxjit.backends.cpu.template import LoweringContext
 from onnxjit.base.dtypes import FLOAT32
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.dims import Dim
@@ -14,11 +14,11 @@ from onnxjit.ir.tensor import node
 from onnxjit.passes.rewrite.engine import Declined, Outcome, rule
 
 # Regrouping copies the image, so the multiplications must fall by this factor.
-_LEAST_SAVING = 1.8
+_MIN_SAVING = 1.8
 
 
 @rule(linalg.CONVOLUTION)
-def regroup_for_winograd(tensor: Tensor, machine: Machine) -> Outcome:
+def regroup_for_winograd(tensor: Tensor, machine: LoweringContext) -> Outcome:
     (x, weights), window = tensor.inputs, tensor.attrs["window"]
     if weights.shape[-4:-1] != (TAPS, TAPS, x.shape[-1]) or tensor.size == 0:
         return None
@@ -29,7 +29,7 @@ def regroup_for_winograd(tensor: Tensor, machine: Machine) -> Outcome:
         return None
     plain, result = _by_phases(tensor) if is_dilated else _by_slices(tensor)
     padding = dims.hint(plain.size) / max(1, dims.hint(tensor.size))
-    if winograd.saving(plain) < _LEAST_SAVING * padding:
+    if winograd.saving(plain) < _MIN_SAVING * padding:
         return Declined("the direct method is as fast")
     return result
 

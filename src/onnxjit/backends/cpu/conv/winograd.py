@@ -14,10 +14,10 @@ from onnxjit import ir
 from onnxjit.backends.cpu.conv.winograd_guard import MAX_SEQUENTIAL_CHANNELS, guard_table
 from onnxjit.backends.cpu.conv.winograd_transforms import POINTS, TAPS, transforms
 from onnxjit.backends.cpu.gemm import conditioning
-from onnxjit.backends.cpu.gemm.micro_kernel import Arithmetic
-from onnxjit.backends.cpu.gemm.rules import addressable, contract, pack, product
+from onnxjit.backends.cpu.gemm.micro_kernel import MicroKernelType
+from onnxjit.backends.cpu.gemm.rules import addressable, gemm, pack, packed_gemm
 from onnxjit.backends.cpu.gemm.weight_facts import remembered
-from onnxjit.backends.cpu.template import Machine
+from onnxjit.backends.cpu.template import LoweringContext
 from onnxjit.base.dtypes import FLOAT32
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.evaluator import evaluate
@@ -26,25 +26,25 @@ from onnxjit.ir.tensor import Primitive, Role, node
 from onnxjit.passes.rewrite.engine import Declined, Outcome, rule
 from onnxjit.passes.schedule.layout import likely_size, typical
 
-PLAIN = Arithmetic(FLOAT32, FLOAT32, FLOAT32)
+PLAIN = MicroKernelType(FLOAT32, FLOAT32, FLOAT32)
 # The transforms cost as much as this many channels of the product.
 _TRANSFORM_CHANNELS = 24
 # Streaming a weight from memory costs as much as multiplying this many rows by it.
 _ROWS_PER_FETCH = 20
 # The transformed tiles of a larger image overflow the cache. But each block reads all the weights.
-_LEAST_BLOCKWISE_PIXELS, _MOST_BLOCKWISE_WEIGHTS = 700, 9 * 256 * 256
+_MIN_BLOCKWISE_PIXELS, _MAX_BLOCKWISE_WEIGHTS = 700, 9 * 256 * 256
 
 # The plain weights are packed as [panels, taps * channels, width].
 
 # The image and the guard's table give [batch, tile rows, tile columns, length]: whole vectors of
 # channels for each place, and then a vector of the guard's verdict.
-SPREAD = Primitive("winograd_input", Role.ANCHOR, in_memory=(0, 1), takes_epilogue=False)
+WINOGRAD_INPUT = Primitive("winograd_input", Role.ANCHOR, in_memory=(0, 1), takes_epilogue=False)
 # The image, the products as [batch, tile rows, tile columns, places, features], the verdicts and
 # the plain weights give the convolution.
-COLLECT = Primitive("winograd_output", Role.ANCHOR, in_memory=(0, 1, 2, 3))
+WINOGRAD_OUTPUT = Primitive("winograd_output", Role.ANCHOR, in_memory=(0, 1, 2, 3))
 # All three steps for a block of tiles at a time. The image, the guard's table, the transformed
 # weights as [panels, places, channels, width] and the plain weights give the convolution.
-BLOCKWISE = Primitive("winograd", Role.ANCHOR, in_memory=(0, 1, 2, 3))
+WINOGRAD_BLOCKWISE = Primitive("winograd", Role.ANCHOR, in_memory=(0, 1, 2, 3))
 
 
 def _cost(tensor: Tensor, side: int) -> float:
@@ -63,14 +63,14 @@ def saving(tensor: Tensor) -> float:
 
 
 @rule(linalg.CONVOLUTION)
-def convolve_by_winograd(tensor: Tensor, machine: Machine) -> Outcome:
+def convolve_by_winograd(tensor: Tensor, machine: LoweringContext) -> Outcome:
     (x, weights), window = tensor.inputs, tensor.attrs["window"]
     if weights.shape[:-1] != (TAPS, TAPS, x.shape[-1]) or window != linalg.Window((1, 1), (1, 1)):
         return None
     if not (machine.settings.optimize and tensor.dtype is FLOAT32 and weights.foldable):
         return None
-    is_large = likely_size(tensor.shape[1:3]) >= _LEAST_BLOCKWISE_PIXELS
-    is_blockwise = is_large and dims.hint(weights.size) <= _MOST_BLOCKWISE_WEIGHTS
+    is_large = likely_size(tensor.shape[1:3]) >= _MIN_BLOCKWISE_PIXELS
+    is_blockwise = is_large and dims.hint(weights.size) <= _MAX_BLOCKWISE_WEIGHTS
     # The larger tile would magnify the rounding of bfloat16 too much, so blocks stay in float32.
     sides = (1, 2) if machine.uses_bfloat16 and not is_blockwise else (1, *POINTS)
     side = min(sides, key=lambda side: _cost(tensor, side))
@@ -89,7 +89,7 @@ def _measure(weights: Tensor) -> conditioning.Conditioning | Declined:
 
 
 def _convolve(
-    tensor: Tensor, table: Tensor, side: int, is_blockwise: bool, machine: Machine
+    tensor: Tensor, table: Tensor, side: int, is_blockwise: bool, machine: LoweringContext
 ) -> Tensor:
     x, weights = addressable(tensor.inputs[0], 1, machine, dense=True), tensor.inputs[1]
     (batch, height, width, features), channels = tensor.shape, x.shape[-1]
@@ -107,15 +107,15 @@ def _convolve(
     if is_blockwise:
         inputs = [x, table, views.store(pack(filters, panel_width).move_axis(1, 0)), plain]
         threads = machine.settings.threads
-        return node(BLOCKWISE, inputs, FLOAT32, tensor.shape, threads=threads, **attrs)
+        return node(WINOGRAD_BLOCKWISE, inputs, FLOAT32, tensor.shape, threads=threads, **attrs)
     row = dims.round_up(channels, lanes)
-    spread = node(SPREAD, [x, table], FLOAT32, (*tiles, places * row + lanes), **attrs)
+    spread = node(WINOGRAD_INPUT, [x, table], FLOAT32, (*tiles, places * row + lanes), **attrs)
     left = spread.slice(-1, 0, places * row).reshape((dims.product(tiles), places, row))
     left = left.slice(-1, 0, channels).move_axis(1, 0)
     if machine.uses_bfloat16:
-        products = contract(left, filters)
+        products = gemm(left, filters)
     else:
-        products = product(left, filters, machine, max_sequential_terms=MAX_SEQUENTIAL_CHANNELS)
+        products = packed_gemm(left, filters, machine, max_sequential_terms=MAX_SEQUENTIAL_CHANNELS)
     products = views.store(products.move_axis(0, 1)).reshape((*tiles, places, features))
     inputs = [x, products, spread.at(-1, places * row), plain]
-    return node(COLLECT, inputs, FLOAT32, tensor.shape, **attrs)
+    return node(WINOGRAD_OUTPUT, inputs, FLOAT32, tensor.shape, **attrs)

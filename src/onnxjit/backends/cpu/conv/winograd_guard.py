@@ -21,7 +21,7 @@ from onnxjit.base.dtypes import FLOAT32, Array
 from onnxjit.codegen.llvm.builder import Builder
 from onnxjit.codegen.llvm.shuffles import fold_lanes
 from onnxjit.codegen.llvm.values import Pointer, Value
-from onnxjit.codegen.loops.emitter import Step
+from onnxjit.codegen.loops.emitter import VectorChunk
 from onnxjit.passes.rewrite.engine import Declined
 
 BLOCK = 2
@@ -68,7 +68,7 @@ class TileGuard:
         self._squares = [code.variable(zero) for _ in self._corners]
         self._tile_squares, self._peak = code.variable(zero), code.variable(zero)
 
-    def add(self, pixels: Sequence[Sequence[Value]], step: Step) -> None:
+    def add(self, pixels: Sequence[Sequence[Value]], step: VectorChunk) -> None:
         """A pixel is squared before it is scaled, so one that could overflow a product fails."""
         scales, peaks = (
             (self._table + (start + step.start)).load(step.lanes, step.mask)
@@ -84,8 +84,8 @@ class TileGuard:
             whole += _sum_squares(block)
         self._tile_squares.set(whole.fma(scales * scales, self._tile_squares.get()))
         middle = slice(len(pixels) // 2 - 1, len(pixels) // 2 + 1)
-        top = reduce(Value.at_least, (abs(x) for row in pixels[middle] for x in row[middle]))
-        self._peak.set(self._peak.get().at_least(top * top * peaks))
+        top = reduce(Value.max, (abs(x) for row in pixels[middle] for x in row[middle]))
+        self._peak.set(self._peak.get().max(top * top * peaks))
 
     def passes(self, rows: Value, columns: Value) -> Value:
         """`rows` and `columns` count the results that lie inside the image."""
@@ -94,7 +94,7 @@ class TileGuard:
             [fold_lanes(total.get(), add) for total in totals]
             for totals in (self._magnitudes, self._squares)
         )
-        peak = fold_lanes(self._peak.get(), Value.at_least)
+        peak = fold_lanes(self._peak.get(), Value.max)
         tile_norm = (fold_lanes(self._tile_squares.get(), add) + peak).intrinsic("sqrt")
         tests = []
         for (top, left), magnitude, square in zip(self._corners, magnitudes, squares, strict=True):

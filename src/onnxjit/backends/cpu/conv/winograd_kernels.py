@@ -5,7 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from onnxjit.backends.cpu.conv.winograd import BLOCKWISE, COLLECT, PLAIN, SPREAD
+from onnxjit.backends.cpu.conv.winograd import (
+    PLAIN,
+    WINOGRAD_BLOCKWISE,
+    WINOGRAD_INPUT,
+    WINOGRAD_OUTPUT,
+)
 from onnxjit.backends.cpu.conv.winograd_guard import MAX_SEQUENTIAL_CHANNELS, TileGuard
 from onnxjit.backends.cpu.conv.winograd_transforms import (
     TAPS,
@@ -14,14 +19,14 @@ from onnxjit.backends.cpu.conv.winograd_transforms import (
     transform_tile,
 )
 from onnxjit.backends.cpu.gemm.conditioning import MAX_SEQUENTIAL_TERMS
-from onnxjit.backends.cpu.gemm.micro_kernel import Level, multiply
-from onnxjit.backends.cpu.gemm.panels import PanelProduct, cut_rows
+from onnxjit.backends.cpu.gemm.micro_kernel import KLoop, multiply
+from onnxjit.backends.cpu.gemm.panels import PanelGemm, cut_rows
 from onnxjit.backends.cpu.gemm.rules import part
 from onnxjit.backends.cpu.template import KernelWriter, Phase, template
 from onnxjit.base.dtypes import FLOAT32, INT64
 from onnxjit.codegen.llvm.builder import Address, Builder, Module
 from onnxjit.codegen.llvm.values import Pointer, Value
-from onnxjit.codegen.loops.emitter import Position, Step, steps
+from onnxjit.codegen.loops.emitter import ExprEmitter, VectorChunk, vector_chunks
 from onnxjit.codegen.loops.expressions import TARGET, Access
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.dims import Dim, Symbol
@@ -29,7 +34,7 @@ from onnxjit.ir.primitives import views
 from onnxjit.passes.schedule.layout import fresh_index
 
 # A block's transformed tiles stay in the second-level cache. But a few must share the weights.
-_BLOCK_BYTES, _LEAST_BLOCK_TILES, _MOST_BLOCK_TILES = 300 << 10, 26, 54
+_BLOCK_BYTES, _MIN_BLOCK_TILES, _MAX_BLOCK_TILES = 300 << 10, 26, 54
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class _InputTransform:
         with Builder(module, self.name, parameters, INT64) as code:
             addresses, guard_table, transformed, rows, columns = code.arguments
             guard, span = TileGuard(code, self.side, self.channels, guard_table), self.side + 2
-            for step in steps(code, self.channels, code.target.lanes(FLOAT32)):
+            for step in vector_chunks(code, self.channels, code.target.lanes(FLOAT32)):
                 pixels = [
                     (addresses[n].as_pointer(FLOAT32) + step.start).load(step.lanes, step.mask)
                     for n in range(span**2)
@@ -60,22 +65,22 @@ class _InputTransform:
                     for i, value in enumerate(column):
                         place = (i * span + j) * self.place_stride
                         (transformed + (place + step.start)).store(value)
-            with code.when(guard.passes(rows, columns)):
-                code.leave(1)
+            with code.if_then(guard.passes(rows, columns)):
+                code.ret(1)
             self._pass_if_blank(code, addresses)
 
     def _pass_if_blank(self, code: Builder, addresses: Pointer) -> None:
         """Zeros stay zeros under any method."""
         with code.repeat((self.side + 2) ** 2) as pixel:
-            for step in steps(code, self.channels, code.target.lanes(FLOAT32)):
+            for step in vector_chunks(code, self.channels, code.target.lanes(FLOAT32)):
                 start = addresses[pixel].as_pointer(FLOAT32) + step.start
-                with code.when(start.load(step.lanes, step.mask).differs(0).any()):
-                    code.leave(0)
-        code.leave(1)
+                with code.if_then(start.load(step.lanes, step.mask).not_equals(0).any()):
+                    code.ret(0)
+        code.ret(1)
 
 
 def _start(writer: KernelWriter, phase: Phase, x: Tensor) -> Pointer:
-    return Position(phase).pointer(writer.read(x, (0,) * x.rank))
+    return ExprEmitter(phase).pointer(writer.read(x, (0,) * x.rank))
 
 
 def _locate_pixels(writer: KernelWriter, phase: Phase, tile: Sequence[Dim]) -> Pointer:
@@ -89,7 +94,7 @@ def _locate_pixels(writer: KernelWriter, phase: Phase, tile: Sequence[Dim]) -> P
             starts = zip(corner, (row, column), attrs["before"], strict=True)
             place = [start * attrs["side"] + offset - before for start, offset, before in starts]
             inside = tuple(zip(place, x.shape[1:3], strict=True))
-            pixel, at = writer.read(x, (image, *place, 0), inside), Position(phase)
+            pixel, at = writer.read(x, (image, *place, 0), inside), ExprEmitter(phase)
             assert isinstance(pixel, Access)
             address = at.pointer(replace(pixel, conditions=())).address()
             addresses[row * span + column] = at.inside(inside).select(address, zeros)
@@ -107,7 +112,7 @@ def _spread_tile(
     return phase.call(writer.use(routine), INT64, pixels, table, target, *inside)
 
 
-@template(SPREAD)
+@template(WINOGRAD_INPUT)
 def write_spread(writer: KernelWriter) -> None:
     *tiles, length = writer.anchor.shape
     lanes, places = writer.target.lanes(FLOAT32), (writer.anchor.attrs["side"] + 2) ** 2
@@ -118,25 +123,25 @@ def write_spread(writer: KernelWriter) -> None:
         (row + last).store(passes.convert(FLOAT32).splat(lanes))
 
 
-@template(COLLECT)
+@template(WINOGRAD_OUTPUT)
 def write_collect(writer: KernelWriter) -> None:
     _, products, verdicts, _ = writer.anchor.inputs
     tiles, lanes = verdicts.shape, writer.target.lanes(FLOAT32)
     work = products.size * 5 // lanes
     with writer.phase() as phase, phase.tasks(dims.product(tiles), work) as task:
-        results, tile, at = _Results(writer, phase), phase.split(task, tiles), Position(phase)
-        passes = at.value(writer.read(verdicts, tile)).differs(0)
+        results, tile, at = _Results(writer, phase), phase.split(task, tiles), ExprEmitter(phase)
+        passes = at.value(writer.read(verdicts, tile)).not_equals(0)
         row = at.pointer(writer.read(products, (*tile, 0, 0)))
         with phase.repeat(results.panels) as panel:
 
-            def load(place: int, step: Step) -> Value:
+            def load(place: int, step: VectorChunk) -> Value:
                 offset = place * products.shape[-1] + panel * results.width + step.start
                 return (row + offset).load(lanes, step.mask)
 
             results.write(tile, panel, passes, load)
 
 
-@template(BLOCKWISE)
+@template(WINOGRAD_BLOCKWISE)
 class _Blockwise:
     """A task is a block of tiles. Its memory holds, for each place, a row for each tile."""
 
@@ -147,7 +152,7 @@ class _Blockwise:
         batch, *pixels, self.features = anchor.shape
         self.grid = (batch, *(dims.ceildiv(size, anchor.attrs["side"]) for size in pixels))
         fitting = _BLOCK_BYTES // (self.places * self.channels * 4)
-        self.most = min(_MOST_BLOCK_TILES, max(_LEAST_BLOCK_TILES, fitting))
+        self.most = min(_MAX_BLOCK_TILES, max(_MIN_BLOCK_TILES, fitting))
         self.row = -(-self.channels // self.lanes) * self.lanes
         # One vector more keeps the places out of each other's sets in the cache.
         self.spread_stride, self.sums_stride = (
@@ -160,10 +165,10 @@ class _Blockwise:
         writer = self.writer
         tiles, threads = dims.product(self.grid), writer.anchor.attrs["threads"]
         needed = dims.ceildiv(tiles, self.most)
-        level = dims.minimum(dims.round_up(needed, threads), tiles * 2 // _LEAST_BLOCK_TILES)
+        level = dims.minimum(dims.round_up(needed, threads), tiles * 2 // _MIN_BLOCK_TILES)
         blocks, height, heights = cut_rows(tiles, dims.maximum(needed, level), 1, self.most)
-        depth = [Level(self.channels, 1)]
-        product = PanelProduct(
+        depth = [KLoop(self.channels, 1)]
+        product = PanelGemm(
             writer, phase, PLAIN, self.width, depth, heights, MAX_SEQUENTIAL_CHANNELS
         )
         spread = phase.memory(FLOAT32, self.places * self.spread_stride)
@@ -178,8 +183,8 @@ class _Blockwise:
         )
         weights, results = _start(writer, phase, self.packed), _Results(writer, phase)
         with phase.tasks(blocks, work) as block:
-            first = phase.settle(block * height)
-            count = phase.settle(dims.maximum(0, part(tiles, height, first)))
+            first = phase.materialize(block * height)
+            count = phase.materialize(dims.maximum(0, part(tiles, height, first)))
             passed = phase.variable(0)
             with phase.repeat(count) as number:
                 lefts[number] = (row := spread + number * self.row).address()
@@ -189,18 +194,18 @@ class _Blockwise:
                 )
                 passed.set(passed.get() + passes)
             with phase.repeat(self.panels) as panel:
-                with phase.when(passed.get() > 0), phase.repeat(self.places) as place:
+                with phase.if_then(passed.get() > 0), phase.repeat(self.places) as place:
                     right = weights + (panel * self.places + place) * self.channels * self.width
                     own, shift = sums + place * self.sums_stride, place * self.spread_stride
                     product.emit(lefts, count, right, own, shift=shift)
                 with phase.repeat(count) as number:
 
-                    def load(place: int, step: Step) -> Value:
+                    def load(place: int, step: VectorChunk) -> Value:
                         offset = place * self.sums_stride + number * self.width + step.start
                         return (sums + offset).load(self.lanes)
 
                     tile = phase.split(first + number, self.grid)
-                    results.write(tile, panel, verdicts[number].differs(0), load)
+                    results.write(tile, panel, verdicts[number].not_equals(0), load)
 
 
 class _Results:
@@ -217,20 +222,24 @@ class _Results:
         return self.results + (row * self.side + column) * self.width
 
     def write(
-        self, tile: Sequence[Dim], panel: Dim, passes: Value, load: Callable[[int, Step], Value]
+        self,
+        tile: Sequence[Dim],
+        panel: Dim,
+        passes: Value,
+        load: Callable[[int, VectorChunk], Value],
     ) -> None:
         """`load` gives the products of one place, for a vector of the panel's features."""
         phase, side, span = self.phase, self.side, self.side + 2
         _, height, width, features = shape = self.writer.anchor.shape
         feature, pixel = Symbol("feature", extent=features), fresh_index(shape[:-1])
         count = part(features, self.width, panel * self.width)
-        with phase.when(passes):
-            for step in steps(phase, count, self.lanes):
+        with phase.if_then(passes):
+            for step in vector_chunks(phase, count, self.lanes):
                 products = [[load(i * span + j, step) for j in range(span)] for i in range(span)]
                 for j, values in enumerate(transform_tile(transform_output_line, products)):
                     for i, value in enumerate(values):
                         (self._slot(i, j) + step.start).store(value)
-        with phase.when(~passes):
+        with phase.if_then(~passes):
             self._convolve_directly(tile, panel)
         result = self.writer.result((*pixel, feature.dim))
         top, left = tile[1] * side, tile[2] * side
@@ -238,8 +247,8 @@ class _Results:
             phase.repeat(part(height, side, top)) as row,
             phase.repeat(part(width, side, left)) as column,
         ):
-            at = Position.of(phase, pixel, (tile[0], top + row, left + column))
-            for step in steps(phase, count, self.lanes):
+            at = ExprEmitter.of(phase, pixel, (tile[0], top + row, left + column))
+            for step in vector_chunks(phase, count, self.lanes):
                 value = (self._slot(row, column) + step.start).load(self.lanes)
                 at.along(feature, step, panel * self.width).write(result, value)
 
@@ -252,14 +261,14 @@ class _Results:
             down, across, piece = phase.split(number, counts)
             first = piece * MAX_SEQUENTIAL_TERMS
             index = (panel, (down * TAPS + across) * channels + first, 0)
-            weights = Position(phase).pointer(writer.read(self.plain_weights, index))
+            weights = ExprEmitter(phase).pointer(writer.read(self.plain_weights, index))
             multiply(
                 writer,
                 PLAIN,
                 lefts=pixels + ((row + down) * (side + 2) + across),
                 shift=first,
                 rows=side,
-                levels=[Level(part(channels, MAX_SEQUENTIAL_TERMS, first), 1)],
+                levels=[KLoop(part(channels, MAX_SEQUENTIAL_TERMS, first), 1)],
                 right=(weights, self.width),
                 vectors=self.width // self.lanes,
                 tile=(self._slot(row, 0), self.width),

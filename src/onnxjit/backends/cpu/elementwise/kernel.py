@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from onnxjit.backends.cpu.elementwise.transposition import Transposition
 from onnxjit.backends.cpu.loops import Loops
-from onnxjit.backends.cpu.template import KernelWriter, Machine, template
+from onnxjit.backends.cpu.template import KernelWriter, LoweringContext, template
 from onnxjit.codegen.llvm.values import Pointer
-from onnxjit.codegen.loops.emitter import Position, steps
+from onnxjit.codegen.loops.emitter import ExprEmitter, vector_chunks
 from onnxjit.codegen.loops.expressions import Access, Lookup, Result
-from onnxjit.codegen.loops.loop_nest import Nest, extent
+from onnxjit.codegen.loops.loop_nest import LoopNest, extent
 from onnxjit.codegen.loops.strided import SHORT_STRIDES
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim, Symbol
@@ -25,7 +25,7 @@ _SMALLEST_SQUARE, _LARGEST_SQUARE = 8, 16
 
 
 @rule(views.PAD)
-def pad_short_runs_together(tensor: Tensor, machine: Machine) -> Outcome:
+def pad_short_runs_together(tensor: Tensor, machine: LoweringContext) -> Outcome:
     """Join short axes, such as colours, to the padded one before them, to fill the vectors."""
     x, filler = tensor.inputs
     axis = max(a for a in range(x.rank) if x.shape[a] != tensor.shape[a])
@@ -47,7 +47,7 @@ def write_loops(writer: KernelWriter) -> None:
 
 def write_elements(writer: KernelWriter, index: Sequence[Dim], result: Result) -> None:
     """Add a phase that writes `result` at every value of a `fresh_index`."""
-    nest = Nest([result.value, result.place], [(symbols_of(index), result.place.offset)])
+    nest = LoopNest([result.value, result.place], [(symbols_of(index), result.place.offset)])
     [axes] = nest.groups
     for axis in axes[:-1]:
         if reads := _transposed_reads(nest, result.place, axis, axes[-1]):
@@ -59,7 +59,7 @@ def write_elements(writer: KernelWriter, index: Sequence[Dim], result: Result) -
             loops.locate(position).write(result)
 
 
-def _transposed_reads(nest: Nest, place: Access, rows: Symbol, columns: Symbol) -> list[Access]:
+def _transposed_reads(nest: LoopNest, place: Access, rows: Symbol, columns: Symbol) -> list[Access]:
     """The reads whose neighbours lie along `rows`, while those of `place` lie along `columns`."""
     if nest.stride(place, columns) != 1 or not _is_fixed(nest.stride(place, rows)):
         return []
@@ -85,7 +85,9 @@ def _is_fixed(stride: Dim | None) -> bool:
 class _Tiles:
     """Each task transposes a tile of some reads into its own memory, and loops over that."""
 
-    def __init__(self, writer: KernelWriter, nest: Nest, rows: Symbol, reads: list[Access]) -> None:
+    def __init__(
+        self, writer: KernelWriter, nest: LoopNest, rows: Symbol, reads: list[Access]
+    ) -> None:
         self.writer, self.nest, self.reads, self.phase = writer, nest, reads, writer.phase()
         [self.axes] = nest.groups
         self.rows, self.columns = rows, self.axes[-1]
@@ -97,7 +99,7 @@ class _Tiles:
         work = dims.product(map(extent, self.axes)) * (4 + self.nest.operations) // 16
         with self.phase as phase, phase.tasks(dims.product(counts), work) as task:
             numbers = dict(zip(self.axes, phase.split(task, counts), strict=True))
-            corner = Position(phase, {a: numbers[a] * block for a, block in self.blocks.items()})
+            corner = ExprEmitter(phase, {a: numbers[a] * block for a, block in self.blocks.items()})
             height, width = (self._length(corner, axis) for axis in (self.rows, self.columns))
             if [result.value] == self.reads:
                 target = self.loops.locate(corner).pointer(result.place)
@@ -106,12 +108,12 @@ class _Tiles:
             else:
                 self._compute(result, corner, height, width)
 
-    def _length(self, corner: Position, axis: Symbol) -> Dim:
+    def _length(self, corner: ExprEmitter, axis: Symbol) -> Dim:
         size, block = extent(axis), self.blocks[axis]
         if size % block == 0 or _count_blocks(size, block) == 1:
             return block if size % block == 0 else size
         left = self.phase.index(size - corner.index[axis])
-        return self.phase.name((left < 2 * block).select(left, block), 2 * block)
+        return self.phase.as_dim((left < 2 * block).select(left, block), 2 * block)
 
     def _stride(self, access: Access, axis: Symbol) -> Dim:
         stride = self.nest.stride(access, axis)
@@ -119,7 +121,13 @@ class _Tiles:
         return stride
 
     def _transpose(
-        self, read: Access, corner: Position, target: Pointer, pitch: Dim, height: Dim, width: Dim
+        self,
+        read: Access,
+        corner: ExprEmitter,
+        target: Pointer,
+        pitch: Dim,
+        height: Dim,
+        width: Dim,
     ) -> None:
         sides = [size for size in (height, width) if isinstance(size, int)]
         side = min(_LARGEST_SQUARE, self.writer.target.lanes(read.dtype), *sides)
@@ -127,7 +135,7 @@ class _Tiles:
         source, stride = self.loops.locate(corner).pointer(read), self._stride(read, self.columns)
         self.phase.call(routine, None, source, stride, target, pitch, width, height)
 
-    def _compute(self, result: Result, corner: Position, height: Dim, width: Dim) -> None:
+    def _compute(self, result: Result, corner: ExprEmitter, height: Dim, width: Dim) -> None:
         # A pitch that is no power of two spreads the rows over the sets of the cache.
         phase, pitch = self.phase, 2 * _TILE_COLUMNS + _LARGEST_SQUARE
         tiles = {read: phase.memory(read.dtype, 2 * _TILE_ROWS * pitch) for read in self.reads}
@@ -135,7 +143,7 @@ class _Tiles:
             self._transpose(read, corner, tile, pitch, height, width)
         with phase.repeat(height) as row:
             start = corner.at({self.rows: corner.index[self.rows] + row})
-            for step in steps(phase, width, self.loops.lanes):
+            for step in vector_chunks(phase, width, self.loops.lanes):
                 at = self.loops.locate(start.along(self.columns, step, start.index[self.columns]))
                 for read, tile in tiles.items():
                     at.supply(read, (tile + (row * pitch + step.start)).load(step.lanes, step.mask))

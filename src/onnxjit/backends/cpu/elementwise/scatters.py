@@ -8,7 +8,7 @@ from onnxjit.backends.cpu.elementwise.kernel import write_elements
 from onnxjit.backends.cpu.loops import Loops
 from onnxjit.backends.cpu.template import KernelWriter, template
 from onnxjit.codegen.loops.expressions import Result
-from onnxjit.codegen.loops.loop_nest import Nest, extent
+from onnxjit.codegen.loops.loop_nest import LoopNest, extent
 from onnxjit.codegen.math import elementwise
 from onnxjit.ir import dims
 from onnxjit.ir.primitives import views
@@ -33,7 +33,7 @@ def _apply_updates(writer: KernelWriter) -> None:
     # Updates that differ on an axis which the target repeats never meet, so threads can share it.
     axes, row_major = symbols_of(index), views.flatten_index(index, updates.shape)
     apart = list(takewhile(lambda axis: axis.dim in target, axes))
-    nest = Nest([update, place], [(apart, row_major), (axes[len(apart) :], row_major)])
+    nest = LoopNest([update, place], [(apart, row_major), (axes[len(apart) :], row_major)])
     shared, ordered = nest.groups
     # Lanes must not meet either.
     neighbours = [axis for axis in (shared + ordered)[-1:] if nest.stride(place, axis) == 1]

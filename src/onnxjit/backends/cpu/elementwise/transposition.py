@@ -25,13 +25,13 @@ class Transposition:
         element, lanes = Address(dtypes.integer(8 * self.itemsize, signed=False)), self.lanes
         with Builder(module, self.name, [element, INT64, element, INT64, INT64, INT64]) as code:
             source, source_stride, target, target_stride, rows, columns = code.arguments
-            with code.when((rows < lanes) | (columns < lanes)):
+            with code.if_then((rows < lanes) | (columns < lanes)):
                 with code.loop(0, columns) as column, code.loop(0, rows) as row:
                     target[column * target_stride + row] = source[row * source_stride + column]
-                code.leave()
+                code.ret()
             with code.loop(0, columns, lanes) as column, code.loop(0, rows, lanes) as row:
                 # The last square overlaps the one before it, so that none needs a mask.
-                row, column = row.at_most(rows - lanes), column.at_most(columns - lanes)
+                row, column = row.min(rows - lanes), column.min(columns - lanes)
                 pointer, square = source + (row * source_stride + column), []
                 for _ in range(lanes):
                     square.append(pointer.load(lanes))

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from onnxjit.backends.cpu.gemm.packed_dot import multiply_words
-from onnxjit.backends.cpu.gemm.rules import CONTRACTION
-from onnxjit.backends.cpu.template import Machine
+from onnxjit.backends.cpu.gemm.rules import GEMM
+from onnxjit.backends.cpu.template import LoweringContext
 from onnxjit.base.dtypes import BFLOAT16, FLOAT32
 from onnxjit.ir import Tensor
 from onnxjit.passes.rewrite.engine import Declined, Outcome, rule
 
 
-@rule(CONTRACTION)
-def multiply_in_bfloat16(tensor: Tensor, machine: Machine) -> Outcome:
+@rule(GEMM)
+def multiply_in_bfloat16(tensor: Tensor, machine: LoweringContext) -> Outcome:
     left, right = tensor.inputs
     if not machine.uses_bfloat16 or tensor.dtype is not FLOAT32:
         return None

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from onnxjit.backends.cpu.gemm.k_blocks import depth_levels
-from onnxjit.backends.cpu.gemm.micro_kernel import Arithmetic
-from onnxjit.backends.cpu.gemm.panels import LINE, PanelProduct, cut_rows
-from onnxjit.backends.cpu.gemm.rules import PRODUCT, part
+from onnxjit.backends.cpu.gemm.k_blocks import k_loops_of
+from onnxjit.backends.cpu.gemm.micro_kernel import MicroKernelType
+from onnxjit.backends.cpu.gemm.panels import CACHE_LINE, PanelGemm, cut_rows
+from onnxjit.backends.cpu.gemm.rules import PACKED_GEMM, part
 from onnxjit.backends.cpu.template import KernelWriter, Phase, template
 from onnxjit.base.dtypes import INT64, UINT8
 from onnxjit.codegen.llvm.values import Pointer
 from onnxjit.codegen.loops import expressions
-from onnxjit.codegen.loops.emitter import Position, steps
+from onnxjit.codegen.loops.emitter import ExprEmitter, vector_chunks
 from onnxjit.codegen.loops.expressions import Access
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim, Symbol
@@ -19,18 +19,18 @@ from onnxjit.passes.schedule.layout import fresh_index, typical
 
 _BLOCK_ROWS = 216
 # A thread gets rows of its own only if they are this many: with light weights, and with heavy ones.
-_LEAST_OWN_ROWS, _LIGHT_WEIGHT_BYTES = (16, 48), 1 << 20
-_LEAST_DEPTH_TO_FETCH = 48
+_MIN_OWN_ROWS, _LIGHT_WEIGHT_BYTES = (16, 48), 1 << 20
+_MIN_DEPTH_TO_FETCH = 48
 
 
-@template(PRODUCT)
+@template(PACKED_GEMM)
 class _Product:
     """A task is one panel for one block of rows."""
 
     def __init__(self, writer: KernelWriter) -> None:
         self.writer, anchor = writer, writer.anchor
         left, packed = anchor.inputs
-        self.arithmetic: Arithmetic = anchor.attrs["arithmetic"]
+        self.arithmetic: MicroKernelType = anchor.attrs["arithmetic"]
         *self.batch_shape, self.panels, self.depth, width = packed.shape
         self.width, self.lanes = dims.hint(width), writer.target.lanes(anchor.dtype)
         self.tile_rows = self.arithmetic.most_rows(self.width // self.lanes, writer.target)
@@ -49,7 +49,7 @@ class _Product:
         depth_index = fresh_index(depth_shape, "k")
         element = writer.read(left, (*row_index, *depth_index))
         assert isinstance(element, Access)
-        self.levels = depth_levels(element.offset, depth_index, depth_shape)
+        self.levels = k_loops_of(element.offset, depth_index, depth_shape)
         self.left = writer.read(left, (*row_index, *[0] * len(depth_shape)))
         self.right = writer.read(packed, (*self.batch, self.panel.dim, 0, 0))
         self.result = writer.result((*row_index, self.column.dim))
@@ -64,7 +64,7 @@ class _Product:
         if threads == 1 or dims.product(self.batch_shape) != 1:
             return needed
         weights = typical(self.writer.anchor.inputs[1].size) * self.arithmetic.right.itemsize
-        least = _LEAST_OWN_ROWS[weights > _LIGHT_WEIGHT_BYTES]
+        least = _MIN_OWN_ROWS[weights > _LIGHT_WEIGHT_BYTES]
         level = dims.minimum(dims.round_up(needed, threads), self.rows // least)
         return dims.maximum(needed, level)
 
@@ -73,7 +73,7 @@ class _Product:
             self.rows, self._count_blocks(), self.tile_rows, self.block_rows
         )
         limit = self.writer.anchor.attrs["max_sequential_terms"]
-        product = PanelProduct(
+        product = PanelGemm(
             self.writer, phase, self.arithmetic, self.width, self.levels, heights, limit
         )
         shape = (*self.batch_shape, blocks, self.panels)
@@ -84,10 +84,10 @@ class _Product:
         lefts = phase.memory(INT64, self.block_rows)
         with phase.tasks(dims.product(shape), work) as task:
             *batch, block, panel = phase.split(task, shape)
-            at = Position.of(phase, (*self.batch, self.panel.dim), (*batch, panel))
-            first = phase.settle(block * height)
+            at = ExprEmitter.of(phase, (*self.batch, self.panel.dim), (*batch, panel))
+            first = phase.materialize(block * height)
             count = self.rows if blocks == 1 else part(self.rows, height, first)
-            count = phase.settle(dims.maximum(0, count))
+            count = phase.materialize(dims.maximum(0, count))
             with phase.repeat(count) as row:
                 lefts[row] = self._in_row(at, first + row).pointer(self.left).address()
             hooks = (
@@ -96,10 +96,10 @@ class _Product:
             )
             product.emit(lefts, count, at.pointer(self.right), sums, hooks=hooks)
 
-    def _in_row(self, at: Position, row: Dim) -> Position:
-        return at.at({self.row: self.phase.settle(row, self.rows)})
+    def _in_row(self, at: ExprEmitter, row: Dim) -> ExprEmitter:
+        return at.at({self.row: self.phase.materialize(row, self.rows)})
 
-    def _fetch_operands(self, at: Position, top: Dim, rows: Dim, panel: Dim) -> None:
+    def _fetch_operands(self, at: ExprEmitter, top: Dim, rows: Dim, panel: Dim) -> None:
         """A residual is read in short pieces, which the processor does not foresee."""
         operands = [
             term
@@ -110,18 +110,20 @@ class _Product:
             and self.row in dims.symbols(term.offset)
             and not any(isinstance(s, expressions.Lookup) for s in dims.symbols(term.offset))
         ]
-        if operands and typical(self.depth) >= _LEAST_DEPTH_TO_FETCH:
+        if operands and typical(self.depth) >= _MIN_DEPTH_TO_FETCH:
             with self.phase.repeat(rows) as row:
                 start = self._in_row(at, top + row).at({self.column: panel * self.width})
                 for term in operands:
-                    for offset in range(0, self.width * term.dtype.itemsize, LINE):
+                    for offset in range(0, self.width * term.dtype.itemsize, CACHE_LINE):
                         (start.pointer(term).cast(UINT8) + offset).prefetch()
 
-    def _emit_epilogue(self, at: Position, sums: Pointer, top: Dim, rows: Dim, panel: Dim) -> None:
+    def _emit_epilogue(
+        self, at: ExprEmitter, sums: Pointer, top: Dim, rows: Dim, panel: Dim
+    ) -> None:
         phase, start = self.phase, panel * self.width
         count = part(self.columns, self.width, start)
         with phase.repeat(rows) as row:
             in_row = self._in_row(at, top + row)
-            for step in steps(phase, count, self.lanes):
+            for step in vector_chunks(phase, count, self.lanes):
                 total = (sums + (row * self.width + step.start)).load(self.lanes)
                 in_row.along(self.column, step, start).write(self.result, total)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onnxjit.backends.cpu.gemm.micro_kernel import Level
+from onnxjit.backends.cpu.gemm.micro_kernel import KLoop
 from onnxjit.backends.cpu.gemm.rules import part
 from onnxjit.codegen.llvm.builder import Builder
 from onnxjit.ir import dims
@@ -17,36 +17,36 @@ from onnxjit.passes.schedule.layout import strides, typical
 _TOLERATED_EXCESS = 1.6
 
 
-def depth_levels(offset: Dim, index: Sequence[Dim], shape: Sequence[Dim]) -> list[Level]:
+def k_loops_of(offset: Dim, index: Sequence[Dim], shape: Sequence[Dim]) -> list[KLoop]:
     """Loops over the axes of `index`, with neighbours merged where one stride serves both."""
     found = strides(offset, index)
     assert found is not None
-    levels: list[Level] = []
+    levels: list[KLoop] = []
     for count, stride in zip(shape, found, strict=True):
         if count != 1:
             merges = levels and levels[-1].stride == count * stride
-            levels.append(Level(count * levels.pop().count if merges else count, stride))
-    return levels or [Level(1, 1)]
+            levels.append(KLoop(count * levels.pop().count if merges else count, stride))
+    return levels or [KLoop(1, 1)]
 
 
 @dataclass(frozen=True)
-class Piece:
-    levels: list[Level]
+class KBlock:
+    levels: list[KLoop]
     shift: Dim  # Where it starts in a row of the left side.
     first_row: Dim  # And in a panel.
     rows: Dim
 
 
-class Pieces:
+class KBlocks:
     """Cuts one level. A piece has all of the levels inside it, and one count of those outside."""
 
-    def __init__(self, levels: Sequence[Level], span: int, most_rows: int, limit: int) -> None:
+    def __init__(self, levels: Sequence[KLoop], span: int, most_rows: int, limit: int) -> None:
         """A piece has about `most_rows` rows of a panel, and never more than `limit`."""
         *self._outer, self._cut = levels
         whole = typical(dims.product(level.count for level in levels)) * span
         most_rows = whole if whole <= most_rows * _TOLERATED_EXCESS else most_rows
         most_rows = min(most_rows, limit)
-        self._inner: list[Level] = []
+        self._inner: list[KLoop] = []
         self._unit: Dim = span  # Rows of a panel for each count of the level that is cut.
         while self._outer and typical(self._unit * self._cut.count) <= most_rows:
             self._inner.insert(0, self._cut)
@@ -60,14 +60,14 @@ class Pieces:
         # An empty depth still has a piece, which clears the sums.
         self.count = dims.maximum(1, dims.product(self._counts))
 
-    def locate(self, code: Builder, number: Dim) -> Piece:
+    def locate(self, code: Builder, number: Dim) -> KBlock:
         *outer, cut = code.split(number, self._counts)
-        start, pieces = cut * code.settle(self._length), dims.product(self._counts)
+        start, pieces = cut * code.materialize(self._length), dims.product(self._counts)
         length = part(self._cut.count, self._length, start) * dims.minimum(1, pieces)
-        length = code.settle(dims.maximum(0, length))
+        length = code.materialize(dims.maximum(0, length))
         shift = sum(place * level.stride for place, level in zip(outer, self._outer, strict=True))
         before = views.flatten_index((*outer, start), (*self._counts[:-1], self._cut.count))
-        levels = [Level(length, self._cut.stride), *self._inner]
-        return Piece(
+        levels = [KLoop(length, self._cut.stride), *self._inner]
+        return KBlock(
             levels, shift + start * self._cut.stride, before * self._unit, length * self._unit
         )

@@ -20,21 +20,21 @@ from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim
 
 # Each row needs an address register.
-MOST_ROWS = 8
+MAX_ROWS = 8
 
-Sums = Sequence[Sequence[Variable]]  # By row, then by vector.
+Accumulators = Sequence[Sequence[Variable]]  # By row, then by vector.
 
 
 @dataclass(frozen=True)
 class Method:
     """One step of the depth, and for each row whether it takes this method. None means all."""
 
-    step: Callable[[Sequence[Pointer], Pointer, Sums], None]
+    step: Callable[[Sequence[Pointer], Pointer, Accumulators], None]
     takers: Sequence[Value] | None = None
 
 
 @dataclass(frozen=True)
-class Arithmetic:
+class MicroKernelType:
     """How one step of the depth is read and multiplied. Subclass it for packed types."""
 
     left: DType
@@ -58,7 +58,7 @@ class Arithmetic:
     def multiply_add(self, left: Value, right: Value, total: Value) -> Value:
         return left.fma(right, total)
 
-    def step(self, lefts: Sequence[Pointer], right: Pointer, sums: Sums) -> None:
+    def step(self, lefts: Sequence[Pointer], right: Pointer, sums: Accumulators) -> None:
         lanes = sums[0][0].lanes
         columns = [self.load_right(right + v * lanes, lanes) for v in range(len(sums[0]))]
         for left, totals in zip(lefts, sums, strict=True):
@@ -73,7 +73,7 @@ class Arithmetic:
     def most_rows(self, vectors: int, target: Target) -> int:
         """Beside the sums, registers hold a row of the right side and an element of the left."""
         spare = target.registers - vectors - 1 - (not target.has_fma)
-        return max(1, min(MOST_ROWS, spare // vectors))
+        return max(1, min(MAX_ROWS, spare // vectors))
 
     def best_vectors(self, columns: int, target: Target) -> int:
         """The width of tile, in vectors, that wastes least on padding, loads and latency."""
@@ -90,7 +90,7 @@ class Arithmetic:
 
 
 @dataclass(frozen=True)
-class Level:
+class KLoop:
     """One loop of the depth. `stride` counts elements of the left side."""
 
     count: Dim
@@ -101,7 +101,7 @@ class Level:
 class MicroKernel:
     """Multiplies `rows` rows, each at an address of its own, by a panel of `vectors` vectors."""
 
-    arithmetic: Arithmetic
+    arithmetic: MicroKernelType
     rows: int
     vectors: int
     levels: int
@@ -135,14 +135,14 @@ class MicroKernel:
             lanes = code.target.lanes(kind.total)
             zero = code.constant(0, kind.total, lanes)
             # An empty depth leaves here. A way around the loops would cost registers inside them.
-            with code.when(reduce(Value.at_most, levels[::2]) < 1):
-                with code.when(resume.equals(0)), code.loop(0, self.rows) as row:
+            with code.if_then(reduce(Value.min, levels[::2]) < 1):
+                with code.if_then(resume.equals(0)), code.loop(0, self.rows) as row:
                     for vector in range(self.vectors):
                         (tile + tile_stride * row + vector * lanes).store(zero)
-                code.leave()
+                code.ret()
             lefts = [table[row].as_pointer(kind.left, constant=True) for row in range(self.rows)]
             for method in kind.methods(lefts):
-                with code.when(reduce(or_, method.takers)) if method.takers else nullcontext():
+                with code.if_then(reduce(or_, method.takers)) if method.takers else nullcontext():
                     sums = [[code.variable(zero) for _ in range(self.vectors)] for _ in lefts]
                     panel, prefetched = (right, right_stride), (ahead, ahead_stride)
                     self._emit_depth(code, method, lefts, panel, prefetched, [shift, *levels], sums)
@@ -156,7 +156,7 @@ class MicroKernel:
         right: tuple[Pointer, Value],
         prefetched: tuple[Pointer, Value],
         arguments: Sequence[Value],
-        sums: Sums,
+        sums: Accumulators,
     ) -> None:
         kind = self.arithmetic
         (ahead, ahead_stride), (shift, *levels) = prefetched, arguments
@@ -176,7 +176,7 @@ class MicroKernel:
 
 def _store_sums(
     code: Builder,
-    sums: Sums,
+    sums: Accumulators,
     takers: Sequence[Value] | None,
     tile: tuple[Pointer, Value],
     resume: Value,
@@ -186,25 +186,25 @@ def _store_sums(
         [(total, tile[0] + tile[1] * row + v * total.lanes) for v, total in enumerate(totals)]
         for row, totals in enumerate(sums)
     ]
-    with code.when(resume.differs(0)):
+    with code.if_then(resume.not_equals(0)):
         for total, place in chain(*places):
             total.set(total.get() + place.load(total.lanes))
     for row, own in enumerate(places):
-        with code.when(takers[row]) if takers else nullcontext():
+        with code.if_then(takers[row]) if takers else nullcontext():
             for total, place in own:
                 place.store(total.get())
 
 
 def multiply(
     writer: KernelWriter,
-    arithmetic: Arithmetic,
+    arithmetic: MicroKernelType,
     *,
     lefts: Pointer,
     shift: Dim = 0,
     rows: Dim,
     fetches: Dim = 0,
     choices: Collection[tuple[int, int]] = (),
-    levels: Sequence[Level],
+    levels: Sequence[KLoop],
     right: tuple[Pointer, Dim],
     vectors: int,
     tile: tuple[Pointer, Dim],
@@ -256,10 +256,10 @@ class Tiles:
     @contextmanager
     def each(self, code: Builder) -> Iterator[tuple[Dim, Dim, Dim]]:
         """Loop over the number, the first row and the height of each tile."""
-        count = code.settle(self.count)
-        low = code.settle(self.rows // count)
-        higher = code.settle(self.rows - low * count)
+        count = code.materialize(self.count)
+        low = code.materialize(self.rows // count)
+        higher = code.materialize(self.rows - low * count)
         with code.repeat(count) as number:
             before = dims.minimum(number, higher)
             height = low + dims.minimum(number + 1, higher) - before
-            yield number, code.settle(number * low + before), code.settle(height)
+            yield number, code.materialize(number * low + before), code.materialize(height)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnxjit.backends.cpu.gemm.weight_facts import remembered
-from onnxjit.backends.cpu.template import Machine
+from onnxjit.backends.cpu.template import LoweringContext
 from onnxjit.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.dims import Dim
@@ -14,22 +14,22 @@ from onnxjit.ir.primitives import leaves
 from onnxjit.ir.tensor import topological
 
 # Fewer weights stay in a cache anyway.
-_LEAST_WEIGHTS = 1 << 16
+_MIN_WEIGHTS = 1 << 16
 # A product that always has more rows than this does not wait for memory.
-_MOST_ROWS = 12
+_MAX_ROWS = 12
 _SAMPLE = 256
 
 
-def narrowed(weights: Tensor, rows: Dim, machine: Machine) -> Tensor:
+def narrowed(weights: Tensor, rows: Dim, machine: LoweringContext) -> Tensor:
     is_matrix = dims.product(weights.shape[:-2]) == 1
     if not (
         weights.foldable and weights.dtype is FLOAT32 and is_matrix and machine.settings.optimize
     ):
         return weights
     # Without the instructions of this level, widening costs more than it saves.
-    if not machine.target.has_fma or dims.hint(weights.size) < _LEAST_WEIGHTS:
+    if not machine.target.has_fma or dims.hint(weights.size) < _MIN_WEIGHTS:
         return weights
-    if dims.evaluate(rows, lambda _: 1) > _MOST_ROWS:
+    if dims.evaluate(rows, lambda _: 1) > _MAX_ROWS:
         return weights
     return weights.cast(_narrowest_type(weights))
 

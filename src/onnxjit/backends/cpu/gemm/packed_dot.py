@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from onnxjit import ir
-from onnxjit.backends.cpu.gemm.micro_kernel import Arithmetic
-from onnxjit.backends.cpu.gemm.rules import addressable, product
-from onnxjit.backends.cpu.template import Machine
+from onnxjit.backends.cpu.gemm.micro_kernel import MicroKernelType
+from onnxjit.backends.cpu.gemm.rules import addressable, packed_gemm
+from onnxjit.backends.cpu.template import LoweringContext
 from onnxjit.base.dtypes import BFLOAT16, INT16, INT32, UINT8, DType
 from onnxjit.codegen.isa import dot
 from onnxjit.codegen.isa.target import Target
@@ -17,7 +17,7 @@ from onnxjit.ir.primitives import linalg, views
 
 
 @dataclass(frozen=True)
-class Words(Arithmetic):
+class PackedDot(MicroKernelType):
     part: DType
 
     @property
@@ -59,7 +59,7 @@ def joined(x: Tensor, axis: int, part: DType) -> Tensor:
     return sum(others, first)
 
 
-def left_words(x: Tensor, axes: int, part: DType, machine: Machine) -> Tensor:
+def left_words(x: Tensor, axes: int, part: DType, machine: LoweringContext) -> Tensor:
     """Words along the last axis. Where the parts are neighbours in memory, this is only a view of
     each word's first part: so the last `axes` get their fixed strides here, not by a later copy.
     """
@@ -73,17 +73,17 @@ def left_words(x: Tensor, axes: int, part: DType, machine: Machine) -> Tensor:
 
 
 def multiply_words(
-    left: Tensor, right: Tensor, part: DType, total: DType, machine: Machine
+    left: Tensor, right: Tensor, part: DType, total: DType, machine: LoweringContext
 ) -> Tensor:
     # A matrix that the batch shares is packed once.
     shared = views.repeated_axes(right) & set(range(right.rank - 2))
     packed = joined(views.first_along(right, shared), -2, part)
     packed = packed.broadcast((*right.shape[:-2], *packed.shape[-2:]))
     left = left_words(left, 1, part, machine)
-    return product(left, packed, machine, arithmetic=Words(left.dtype, INT32, total, part))
+    return packed_gemm(left, packed, machine, arithmetic=PackedDot(left.dtype, INT32, total, part))
 
 
-def convolve_words(tensor: Tensor, padded: Tensor, part: DType, machine: Machine) -> Tensor:
+def convolve_words(tensor: Tensor, padded: Tensor, part: DType, machine: LoweringContext) -> Tensor:
     """The convolution `tensor`, of an image that has its padding."""
     weights = tensor.inputs[1]
     *kernel, group_channels, features = weights.shape
@@ -94,6 +94,6 @@ def convolve_words(tensor: Tensor, padded: Tensor, part: DType, machine: Machine
     packed = joined(weights, -2, part)
     depth = dims.product(packed.shape[:-1])
     right = packed.reshape((depth, groups, features // groups)).move_axis(1, 0)
-    words = Words(left.dtype, INT32, tensor.dtype, part)
-    result = product(left, right, machine, depth_rank=len(kernel) + 1, arithmetic=words)
+    words = PackedDot(left.dtype, INT32, tensor.dtype, part)
+    result = packed_gemm(left, right, machine, depth_rank=len(kernel) + 1, arithmetic=words)
     return result.move_axis(0, -2).reshape(tensor.shape)

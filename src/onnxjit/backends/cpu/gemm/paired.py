@@ -32,15 +32,15 @@ from onnxjit.backends.cpu.gemm.conditioning import (
     TOLERANCE,
     inverse,
 )
-from onnxjit.backends.cpu.gemm.micro_kernel import MOST_ROWS, Arithmetic, Method, Sums
-from onnxjit.backends.cpu.gemm.rules import CONTRACTION, addressable, product
+from onnxjit.backends.cpu.gemm.micro_kernel import MAX_ROWS, Accumulators, Method, MicroKernelType
+from onnxjit.backends.cpu.gemm.rules import GEMM, addressable, packed_gemm
 from onnxjit.backends.cpu.gemm.weight_facts import remembered
-from onnxjit.backends.cpu.template import KernelWriter, Machine, Phase, template
+from onnxjit.backends.cpu.template import KernelWriter, LoweringContext, Phase, template
 from onnxjit.base.dtypes import BOOL, FLOAT32, INT32, Array
 from onnxjit.codegen.isa.target import Target
 from onnxjit.codegen.llvm.shuffles import fold_lanes
 from onnxjit.codegen.llvm.values import Pointer, Value
-from onnxjit.codegen.loops.emitter import Position, steps
+from onnxjit.codegen.loops.emitter import ExprEmitter, vector_chunks
 from onnxjit.codegen.loops.expressions import TARGET
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.evaluator import evaluate
@@ -50,7 +50,7 @@ from onnxjit.passes.rewrite.engine import Declined, Outcome, rule
 from onnxjit.passes.schedule.layout import fresh_index
 
 # Below these sizes, scaling the rows costs more than the identity saves.
-_LEAST_DEPTH, _LEAST_COLUMNS, _LEAST_ROWS = 96, 128, 5
+_MIN_DEPTH, _MIN_COLUMNS, _MIN_ROWS = 96, 128, 5
 # Beyond this, the row's own sum of pairs rounds too much.
 _MAX_DEPTH = 1 << 14
 # The worst error of millions of results, in roundings of the sum of both sides' squares.
@@ -67,7 +67,7 @@ _EXPONENT = 0x7F800000
 _HUGE, _HUGE_SCALE = 2.0**100, 2.0**24
 
 
-class Note(IntEnum):
+class RowField(IntEnum):
     """What comes just before a scaled row, by its distance."""
 
     PAIRS = 1  # The sum of a0*a1.
@@ -105,10 +105,10 @@ def _padded(depth: int, lanes: int) -> int:
 
 
 @dataclass(frozen=True)
-class Paired(Arithmetic):
+class Paired(MicroKernelType):
     span: ClassVar[int] = 3
 
-    def step(self, lefts: Sequence[Pointer], right: Pointer, sums: Sums) -> None:
+    def step(self, lefts: Sequence[Pointer], right: Pointer, sums: Accumulators) -> None:
         lanes, vectors = sums[0][0].lanes, len(sums[0])
         first, second = (
             [self.load_right(right + (row * vectors + v) * lanes, lanes) for v in range(vectors)]
@@ -120,21 +120,21 @@ class Paired(Arithmetic):
                 total.set((a0 + b1).fma(a1 + b0, total.get()))
         super().step([left + 2 for left in lefts], right + 2 * vectors * lanes, sums)
 
-    def _step_plainly(self, lefts: Sequence[Pointer], right: Pointer, sums: Sums) -> None:
+    def _step_plainly(self, lefts: Sequence[Pointer], right: Pointer, sums: Accumulators) -> None:
         width = len(sums[0]) * sums[0][0].lanes
         for place in range(self.span):
             super().step([left + place for left in lefts], right + place * width, sums)
 
     def methods(self, rows: Sequence[Pointer]) -> list[Method]:
-        is_paired = [row.cast(INT32)[-Note.IS_PAIRED].differs(0) for row in rows]
+        is_paired = [row.cast(INT32)[-RowField.IS_PAIRED].not_equals(0) for row in rows]
         return [Method(self.step, is_paired), Method(self._step_plainly, [~x for x in is_paired])]
 
     def most_rows(self, vectors: int, target: Target) -> int:
-        return max(1, min(MOST_ROWS, (target.registers - 2 * vectors - 4) // vectors))
+        return max(1, min(MAX_ROWS, (target.registers - 2 * vectors - 4) // vectors))
 
 
-@rule(CONTRACTION)
-def multiply_in_pairs(tensor: Tensor, machine: Machine) -> Outcome:
+@rule(GEMM)
+def multiply_in_pairs(tensor: Tensor, machine: LoweringContext) -> Outcome:
     (left, right), depth_rank, target = tensor.inputs, tensor.attrs["depth_rank"], machine.target
     if (
         not (target.pairing_pays and target.has_fma and machine.settings.optimize)
@@ -145,11 +145,7 @@ def multiply_in_pairs(tensor: Tensor, machine: Machine) -> Outcome:
         return None
     depth, columns = views.hints(right.shape[-2:])
     rows = dims.product(tensor.shape[:-1])
-    if (
-        depth < _LEAST_DEPTH
-        or columns < _LEAST_COLUMNS
-        or dims.known_at_most(rows + 1, _LEAST_ROWS)
-    ):
+    if depth < _MIN_DEPTH or columns < _MIN_COLUMNS or dims.known_at_most(rows + 1, _MIN_ROWS):
         return Declined("the product is too small")
     if depth > _MAX_DEPTH:
         return Declined("the product is too deep")
@@ -166,7 +162,7 @@ def multiply_in_pairs(tensor: Tensor, machine: Machine) -> Outcome:
 
 
 def _multiply(
-    left: Tensor, right: Tensor, weights: PairedWeights, depth_rank: int, machine: Machine
+    left: Tensor, right: Tensor, weights: PairedWeights, depth_rank: int, machine: LoweringContext
 ) -> Tensor:
     depth, lanes = dims.hint(right.shape[0]), machine.target.lanes(FLOAT32)
     shape = (dims.product(left.shape[:-depth_rank]), _padded(depth, lanes) + 2 * lanes)
@@ -178,8 +174,8 @@ def _multiply(
     scaled = node(SCALED_ROWS, inputs, FLOAT32, shape, limits=weights.limits)
     right = ir.pad(right * ir.constant(inverse(weights.column_scales)), [(0, -depth % 3), (0, 0)])
     triples = scaled.slice(1, lanes, -(-depth // 3), 3)
-    total = product(triples, right, machine, arithmetic=Paired(FLOAT32, FLOAT32, FLOAT32))
-    pairs, scale, is_paired = (scaled.slice(1, lanes - note, 1) for note in Note)
+    total = packed_gemm(triples, right, machine, arithmetic=Paired(FLOAT32, FLOAT32, FLOAT32))
+    pairs, scale, is_paired = (scaled.slice(1, lanes - note, 1) for note in RowField)
     total = total - pairs - ir.constant(weights.pairs) * is_paired
     # A scale of 0 stands for a row or column of zeros, whose plain sum is never -0.
     return total * (ir.constant(weights.column_scales) * scale) + 0.0
@@ -231,13 +227,13 @@ def write_scaled_rows(writer: KernelWriter) -> None:
                 *phase.split(number, x.shape[: -factors.rank]),
                 *phase.split(line, factors.shape[:-1]),
             )
-            for step in steps(phase, length, lanes):
-                at = Position.of(phase, index[:-1], outer).along(last, step)
+            for step in vector_chunks(phase, length, lanes):
+                at = ExprEmitter.of(phase, index[:-1], outer).along(last, step)
                 value = (at.value(element) * at.value(factor)).splat(lanes)
                 (row + (line * length + step.start)).store(value, step.mask)
                 total.set(total.get() + abs(value))
-                top.set(top.get().at_least(abs(value)))
-        sizes = fold_lanes(total.get(), add), fold_lanes(top.get(), Value.at_least)
+                top.set(top.get().max(abs(value)))
+        sizes = fold_lanes(total.get(), add), fold_lanes(top.get(), Value.max)
         _scale_row(phase, row, depth, writer.anchor.attrs["limits"], *sizes)
 
 
@@ -246,21 +242,21 @@ def _scale_row(
 ) -> None:
     lanes = phase.target.lanes(FLOAT32)
     # About the root mean square, but an outlier must not grow so large that its square dominates.
-    size = (total * (2 / depth)).at_most(top).at_least(top * (1 / 16))
-    scale = (size.at_least(2.0**-126).at_most(2.0**126).as_bits() & _EXPONENT).bitcast(FLOAT32)
+    size = (total * (2 / depth)).min(top).max(top * (1 / 16))
+    scale = (size.max(2.0**-126).min(2.0**126).as_bits() & _EXPONENT).bitcast(FLOAT32)
     pairs, squares, *sums = _measure_row(phase, row, _padded(depth, lanes), _reciprocal(scale))
     bulks = (total - cap * limits.ignored for total, cap in zip(sums, _BULK_CAPS, strict=True))
     noise = abs(pairs).fma(_DRIFT_FACTOR, squares) + limits.noise
     # Padding often leaves rows of zeros. Their scale of 0 clears the identity's error.
     is_zero = total.equals(0)
-    is_paired = ((noise <= reduce(Value.at_least, bulks) * limits.slope) & (top < _HUGE)) | is_zero
+    is_paired = ((noise <= reduce(Value.max, bulks) * limits.slope) & (top < _HUGE)) | is_zero
     scale = is_paired.select(scale, (top < _HUGE).select(top.like(1), _HUGE_SCALE))
     with phase.repeat(dims.ceildiv(depth, lanes)) as vector:
         place = row + vector * lanes
         place.store(place.load(lanes) * _reciprocal(scale))
-    row[-Note.PAIRS] = is_paired.select(pairs, 0)
-    row[-Note.SCALE] = is_zero.select(0, scale)
-    row[-Note.IS_PAIRED] = is_paired.convert(FLOAT32)
+    row[-RowField.PAIRS] = is_paired.select(pairs, 0)
+    row[-RowField.SCALE] = is_zero.select(0, scale)
+    row[-RowField.IS_PAIRED] = is_paired.convert(FLOAT32)
 
 
 def _reciprocal(power_of_two: Value) -> Value:
@@ -281,5 +277,5 @@ def _measure_row(phase: Phase, row: Pointer, length: int, factor: Value) -> list
             pairs.set(leads.select(value.fma(following, pairs.get()), pairs.get()))
             squares.set(value.fma(value, squares.get()))
             for total, cap in zip(capped, _BULK_CAPS, strict=True):
-                total.set(total.get() + abs(value).at_most(cap))
+                total.set(total.get() + abs(value).min(cap))
     return [fold_lanes(a.get() + b.get() + c.get(), add) for a, b, c in zip(*sums, strict=True)]

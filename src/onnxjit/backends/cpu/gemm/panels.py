@@ -9,15 +9,15 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
-from onnxjit.backends.cpu.gemm.k_blocks import Piece, Pieces
-from onnxjit.backends.cpu.gemm.micro_kernel import Arithmetic, Level, Tiles, multiply
+from onnxjit.backends.cpu.gemm.k_blocks import KBlock, KBlocks
+from onnxjit.backends.cpu.gemm.micro_kernel import KLoop, MicroKernelType, Tiles, multiply
 from onnxjit.backends.cpu.template import KernelWriter, Phase
 from onnxjit.base.dtypes import FLOAT32, UINT8
 from onnxjit.codegen.llvm.values import Pointer
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim
 
-LINE = 64
+CACHE_LINE = 64
 # A piece of a panel stays in the first-level cache while a block of rows passes over it, and the
 # next piece is prefetched meanwhile. Processors drop prefetches while loads are missing that cache.
 _PIECE_BYTES = 24 << 10
@@ -32,14 +32,14 @@ def _is_between(number: Dim, low: int, high: int) -> Dim:
     return dims.maximum(0, dims.minimum(1, inside)) if low <= high else 0
 
 
-class PanelProduct:
+class PanelGemm:
     def __init__(
         self,
         writer: KernelWriter,
         phase: Phase,
-        arithmetic: Arithmetic,
+        arithmetic: MicroKernelType,
         width: int,
-        levels: Sequence[Level],
+        levels: Sequence[KLoop],
         block_heights: Collection[int],
         max_sequential_terms: int,
     ) -> None:
@@ -50,7 +50,7 @@ class PanelProduct:
         widened_bytes = arithmetic.total.itemsize if arithmetic.right.is_narrow else 0
         rows = _PIECE_BYTES // (width * (arithmetic.right.itemsize + widened_bytes))
         limit = max_sequential_terms if arithmetic.total is FLOAT32 else sys.maxsize
-        self.pieces = Pieces(levels, arithmetic.span, rows, limit)
+        self.pieces = KBlocks(levels, arithmetic.span, rows, limit)
         self.most_tiles = max(block_heights)
         cuts = [Tiles(count, self.tile_rows) for count in block_heights]
         self.choices = {(n, dims.hint(self._fetches(cut))) for cut in cuts for n in cut.heights}
@@ -61,7 +61,7 @@ class PanelProduct:
 
     def _fetches(self, tiles: Tiles) -> Dim:
         """Prefetches in a step. Fewer tiles need more to cover a piece; one alone just streams."""
-        lines = -(-self.step_bytes // LINE)
+        lines = -(-self.step_bytes // CACHE_LINE)
         fetches: Dim = 0
         # Each count is a micro-kernel of its own, so there are only a few.
         counts = sorted({1, -(-lines // 4), -(-lines // 2)})
@@ -86,10 +86,10 @@ class PanelProduct:
         need not last.
         """
         phase, pieces, tiles = self.phase, self.pieces, Tiles(rows, self.tile_rows)
-        fetches = phase.settle(self._fetches(tiles))
+        fetches = phase.materialize(self._fetches(tiles))
         # The tiles share the fetching of the next piece, which follows this one in memory.
-        stride = dims.minimum(LINE, dims.ceildiv(self.step_bytes, tiles.count * fetches))
-        stride = phase.settle(stride)
+        stride = dims.minimum(CACHE_LINE, dims.ceildiv(self.step_bytes, tiles.count * fetches))
+        stride = phase.materialize(stride)
         with phase.repeat(pieces.count) as number:
             piece = pieces.locate(phase, number)
             right, is_last = panel + piece.first_row * self.width, phase.index(number + 1)
@@ -100,7 +100,7 @@ class PanelProduct:
                 def run(hook: int) -> None:
                     if hooks:
                         only = pieces.count == 1
-                        with nullcontext() if only else phase.when(is_last.equals(pieces.count)):
+                        with nullcontext() if only else phase.if_then(is_last.equals(pieces.count)):
                             hooks[hook](own, top, height)
 
                 steps = piece.rows // self.arithmetic.span
@@ -122,10 +122,10 @@ class PanelProduct:
                 self._multiply(call, right, fetches)
                 run(1)
 
-    def _widen(self, right: Pointer, piece: Piece, fetches: Dim) -> None:
+    def _widen(self, right: Pointer, piece: KBlock, fetches: Dim) -> None:
         phase, lanes, vectors = self.phase, self.lanes, self.width // self.lanes
         if self.widened is not None:
-            with phase.when(phase.index(fetches) > 0), phase.repeat(piece.rows) as row:
+            with phase.if_then(phase.index(fetches) > 0), phase.repeat(piece.rows) as row:
                 for offset in (row * self.width + vector * lanes for vector in range(vectors)):
                     (self.widened + offset).store(self.arithmetic.load_right(right + offset, lanes))
 
@@ -135,9 +135,9 @@ class PanelProduct:
             return
         is_shared, wide = self.phase.index(fetches) > 0, self.arithmetic.total
         if alone := {choice for choice in self.choices if not choice[1]}:
-            with self.phase.when(~is_shared):
+            with self.phase.if_then(~is_shared):
                 call(self.arithmetic, right=(right, self.width), choices=alone)
-        with self.phase.when(is_shared):
+        with self.phase.if_then(is_shared):
             arithmetic = replace(self.arithmetic, right=wide)
             call(arithmetic, right=(self.widened, self.width), choices=self.choices - alone)
 

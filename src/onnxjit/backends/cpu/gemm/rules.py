@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from onnxjit import ir
 from onnxjit.backends.cpu.gemm.conditioning import MAX_SEQUENTIAL_TERMS
-from onnxjit.backends.cpu.gemm.micro_kernel import Arithmetic
+from onnxjit.backends.cpu.gemm.micro_kernel import MicroKernelType
 from onnxjit.backends.cpu.gemm.narrow_weights import narrowed
-from onnxjit.backends.cpu.template import Machine
+from onnxjit.backends.cpu.template import LoweringContext
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.dims import Dim
 from onnxjit.ir.primitives import linalg, views
@@ -22,40 +22,40 @@ from onnxjit.passes.schedule.layout import fresh_index, strides, typical
 
 # [*batch, *rows, *depth] times [*batch, depth, columns] gives [*batch, *rows, columns].
 # Rules choose an arithmetic for it, and make a PRODUCT of it.
-CONTRACTION = Primitive("contraction", Role.ANCHOR)
+GEMM = Primitive("contraction", Role.ANCHOR)
 # The same, with the right side as [*batch, panels, depth, width].
-PRODUCT = Primitive("product", Role.ANCHOR, in_memory=(0, 1))
+PACKED_GEMM = Primitive("product", Role.ANCHOR, in_memory=(0, 1))
 
 
-def contract(left: Tensor, right: Tensor, depth_rank: int = 1) -> Tensor:
+def gemm(left: Tensor, right: Tensor, depth_rank: int = 1) -> Tensor:
     shape = (*left.shape[:-depth_rank], right.shape[-1])
     if right.shape[-2] == 0 or 0 in shape:
         return ir.full(shape, 0, left.dtype)
-    return node(CONTRACTION, [left, right], left.dtype, shape, depth_rank=depth_rank)
+    return node(GEMM, [left, right], left.dtype, shape, depth_rank=depth_rank)
 
 
 @rule(linalg.MATMUL)
-def contract_matmul(tensor: Tensor, machine: Machine) -> Outcome:
-    return contract(tensor.inputs[0], tensor.inputs[1])
+def contract_matmul(tensor: Tensor, machine: LoweringContext) -> Outcome:
+    return gemm(tensor.inputs[0], tensor.inputs[1])
 
 
-@rule(CONTRACTION)
-def multiply_plainly(tensor: Tensor, machine: Machine) -> Outcome:
+@rule(GEMM)
+def multiply_plainly(tensor: Tensor, machine: LoweringContext) -> Outcome:
     left, right = tensor.inputs
-    return product(left, right, machine, depth_rank=tensor.attrs["depth_rank"])
+    return packed_gemm(left, right, machine, depth_rank=tensor.attrs["depth_rank"])
 
 
-def product(
+def packed_gemm(
     left: Tensor,
     right: Tensor,
-    machine: Machine,
+    machine: LoweringContext,
     *,
     depth_rank: int = 1,
-    arithmetic: Arithmetic | None = None,
+    arithmetic: MicroKernelType | None = None,
     max_sequential_terms: int = MAX_SEQUENTIAL_TERMS,
 ) -> Tensor:
     """Multiply [*batch, *rows, *depth] by [*batch, depth, columns]."""
-    arithmetic = arithmetic or Arithmetic(left.dtype, left.dtype, left.dtype)
+    arithmetic = arithmetic or MicroKernelType(left.dtype, left.dtype, left.dtype)
     if (narrow := narrowed(right, dims.product(left.shape[:-depth_rank]), machine)) is not right:
         right, arithmetic = narrow, replace(arithmetic, right=narrow.dtype)
     columns, lanes = right.shape[-1], machine.target.lanes(arithmetic.total)
@@ -68,10 +68,10 @@ def product(
         "max_sequential_terms": max_sequential_terms,
         "threads": machine.settings.threads,
     }
-    return node(PRODUCT, [left, pack(right, width)], arithmetic.total, shape, **attrs)
+    return node(PACKED_GEMM, [left, pack(right, width)], arithmetic.total, shape, **attrs)
 
 
-def addressable(x: Tensor, axes: int, machine: Machine, *, dense: bool = False) -> Tensor:
+def addressable(x: Tensor, axes: int, machine: LoweringContext, *, dense: bool = False) -> Tensor:
     """`x`, or a copy of it, whose last `axes` have fixed strides; the very last of 1 if `dense`."""
     index = fresh_index(x.shape)
     found = strides(machine.layouts.offset(x, index), index[-axes:])

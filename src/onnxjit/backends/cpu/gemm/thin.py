@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from onnxjit.backends.cpu.gemm.rules import CONTRACTION
-from onnxjit.backends.cpu.template import Machine
+from onnxjit.backends.cpu.gemm.rules import GEMM
+from onnxjit.backends.cpu.template import LoweringContext
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.primitives import views
 from onnxjit.passes.rewrite.engine import Outcome, rule
 from onnxjit.passes.schedule.layout import fresh_index, strides, typical
 
 
-@rule(CONTRACTION)
-def sum_thin_product(tensor: Tensor, machine: Machine) -> Outcome:
+@rule(GEMM)
+def sum_thin_product(tensor: Tensor, machine: LoweringContext) -> Outcome:
     left, right = tensor.inputs
     *batch, _, columns = right.shape
     depth = left.shape[-tensor.attrs["depth_rank"] :]
@@ -25,7 +25,7 @@ def sum_thin_product(tensor: Tensor, machine: Machine) -> Outcome:
     return (left * right).sum(range(-len(depth), 0))
 
 
-def _is_narrow(left: Tensor, right: Tensor, machine: Machine) -> bool:
+def _is_narrow(left: Tensor, right: Tensor, machine: LoweringContext) -> bool:
     """Whether vectors are fuller along the depth than along the columns."""
     lanes, (depth, columns) = machine.target.lanes(left.dtype), right.shape[-2:]
     if not isinstance(columns, int) or columns > lanes // 4 or not right.foldable:

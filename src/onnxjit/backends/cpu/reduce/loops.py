@@ -13,9 +13,9 @@ from onnxjit.base.dtypes import FLOAT32, FLOAT64, INT64, DType
 from onnxjit.codegen.llvm.builder import LANES, Variable
 from onnxjit.codegen.llvm.shuffles import fold_lanes
 from onnxjit.codegen.llvm.values import Pointer, Value
-from onnxjit.codegen.loops.emitter import Position
-from onnxjit.codegen.loops.expressions import Access, Index, Operation, Term, walk
-from onnxjit.codegen.loops.loop_nest import Nest, extent
+from onnxjit.codegen.loops.emitter import ExprEmitter
+from onnxjit.codegen.loops.expressions import Access, Expr, Index, Operation, walk
+from onnxjit.codegen.loops.loop_nest import LoopNest, extent
 from onnxjit.codegen.loops.reductions import Reader, main_offset
 from onnxjit.codegen.math import elementwise
 from onnxjit.codegen.math.sort_keys import PAST_NAN
@@ -27,20 +27,20 @@ from onnxjit.passes.schedule.layout import symbols_of, typical
 
 # A float32 sum of more terms than this in one lane is spilled into float64.
 _LONGEST_FLOAT32_SUM, _TERMS_BETWEEN_SPILLS = 128, 64
-_MOST_UNROLLED_TERMS = 100
+_MAX_UNROLLED_TERMS = 100
 # A fold waits on its own chain if it has this many steps, and this few operations beside them.
 _SHORTEST_CHAIN, _LIGHT_WORK = 32, 4
 # With its epilogue, whose code grows with the number of chains.
 _LIGHT_KERNEL = 28
 
 
-class Rows:
+class ReductionLoops:
     """Vectors run along a row if its elements are neighbours, and otherwise across rows."""
 
     def __init__(
         self,
         phase: Phase,
-        roots: Sequence[Term],
+        roots: Sequence[Expr],
         index: Sequence[Dim],
         axes: Sequence[int],
         *,
@@ -63,7 +63,7 @@ class Rows:
         if part:
             # The term keeps the axis from being merged with another.
             kept, roots = [*kept, part], [Index(INT64, part.dim), *roots]
-        nest = Nest(roots, [(kept, place.offset), (symbols_of([index[a] for a in axes]), read)])
+        nest = LoopNest(roots, [(kept, place.offset), (symbols_of([index[a] for a in axes]), read)])
         self.kept, self.combined = nest.groups
         along = self.combined[-1:] if in_order else self.combined
         across = [axis for axis in self.kept if axis is not part]
@@ -98,32 +98,32 @@ class Rows:
             return min(self.phase.target.registers // 2, max(LANES) // self.loops.lanes)
         return 4 if vectors >= 8 else 2 if vectors >= 2 else 1
 
-    def each(self, passes: int = 1) -> Iterator[Position]:
+    def each(self, passes: int = 1) -> Iterator[ExprEmitter]:
         length = self.length // extent(self._part) if self._part else self.length
         return self.loops.in_parallel(self.phase, self.kept, length * passes)
 
-    def result_position(self, row: Position) -> Position:
+    def result_position(self, row: ExprEmitter) -> ExprEmitter:
         return self.loops.locate(row.at(dict.fromkeys(self.combined, 0)))
 
-    def elements(self, row: Position) -> Iterator[Position]:
+    def elements(self, row: ExprEmitter) -> Iterator[ExprEmitter]:
         looped = self.combined[: len(self.combined) - len(self._unrolled)]
         for outer in self.loops.in_order(row, looped, self._share(row)):
             for index in itertools.product(*(range(dims.hint(extent(a))) for a in self._unrolled)):
                 yield self.loops.locate(outer.at(dict(zip(self._unrolled, index, strict=True))))
 
-    def _share(self, row: Position) -> dict[Symbol, tuple[Dim, Dim]]:
+    def _share(self, row: ExprEmitter) -> dict[Symbol, tuple[Dim, Dim]]:
         if self._part is None or self._shared is None:
             return {}
         size, unit = extent(self._shared), self.loops.lanes_along(self._shared)
-        share = self.phase.settle(dims.round_up(dims.ceildiv(size, extent(self._part)), unit))
-        start = self.phase.settle(dims.minimum(row.index[self._part] * share, size))
-        return {self._shared: (start, self.phase.settle(dims.minimum(share, size - start)))}
+        share = self.phase.materialize(dims.round_up(dims.ceildiv(size, extent(self._part)), unit))
+        start = self.phase.materialize(dims.minimum(row.index[self._part] * share, size))
+        return {self._shared: (start, self.phase.materialize(dims.minimum(share, size - start)))}
 
     @cached_property
     def _unrolled(self) -> list[Symbol]:
         """The short innermost axes, such as those of a pool's window."""
         axes: list[Symbol] = []
-        room = _MOST_UNROLLED_TERMS // len(self.loops.nest.terms)
+        room = _MAX_UNROLLED_TERMS // len(self.loops.nest.terms)
         for axis in reversed(self.combined):
             size = extent(axis)
             is_taken = axis in (self.loops.vector_axis, self._shared)
@@ -134,10 +134,10 @@ class Rows:
 
     def fold(
         self,
-        row: Position,
+        row: ExprEmitter,
         combine: str,
         dtype: DType,
-        element: Callable[[Position], Value],
+        element: Callable[[ExprEmitter], Value],
         function: Callable[[Value, Value], Value] | None = None,
     ) -> Value:
         """Combine `element` over a row with a primitive, or with a cheaper `function` like it."""
@@ -164,20 +164,20 @@ class Rows:
         return fold_lanes(folded, function) if self.along_row else folded
 
     def _fold_extreme(
-        self, row: Position, combine: str, dtype: DType, element: Callable[[Position], Value]
+        self, row: ExprEmitter, combine: str, dtype: DType, element: Callable[[ExprEmitter], Value]
     ) -> Value:
         """Note NaN on the side, so that the chain is one instruction for each vector."""
         noted = self.phase.variable(self.phase.constant(0, dtype, self.loops.lanes))
 
-        def note_nan(position: Position) -> Value:
+        def note_nan(position: ExprEmitter) -> Value:
             value = element(position).splat(self.loops.lanes)
-            is_nan = value.differs(value)
+            is_nan = value.not_equals(value)
             is_nan = is_nan if position.mask is None else is_nan & position.mask
             noted.set(is_nan.select(value, noted.get()))
             return value
 
         extreme = self.fold(row, combine, dtype, note_nan, PAST_NAN[combine])
-        found = noted.get().differs(0)
+        found = noted.get().not_equals(0)
         return (found.any() if self.along_row else found).select(math.nan, extreme)
 
     def keep(self, dtype: DType) -> Kept:
@@ -204,7 +204,7 @@ class _Spill:
             return
         terms = self._terms.get() + self._unrolled
         self._terms.set(terms)
-        with terms.builder.when(terms >= _TERMS_BETWEEN_SPILLS):
+        with terms.builder.if_then(terms >= _TERMS_BETWEEN_SPILLS):
             self._earlier.set(self._earlier.get() + self._recent.get().convert(FLOAT64))
             self._recent.set(0)
             self._terms.set(0)
@@ -216,7 +216,7 @@ class _Spill:
 class Kept:
     """Memory for a value of each element of a row, between two passes."""
 
-    def __init__(self, rows: Rows, dtype: DType) -> None:
+    def __init__(self, rows: ReductionLoops, dtype: DType) -> None:
         self._rows, lanes = rows, rows.loops.lanes
         # Whole vectors fit, so that no mask is needed.
         self._sizes = [
@@ -226,7 +226,7 @@ class Kept:
         self._spread = 1 if rows.along_row else lanes
         self._memory = rows.phase.memory(dtype, dims.product(self._sizes) * self._spread)
 
-    def _pointer(self, position: Position) -> Pointer:
+    def _pointer(self, position: ExprEmitter) -> Pointer:
         rows = self._rows
         index = [position.index[axis] for axis in rows.combined]
         offset = views.flatten_index(index, self._sizes) * self._spread
@@ -236,9 +236,9 @@ class Kept:
     def passes(self, reader: Reader) -> tuple[Reader, Reader]:
         return lambda at: self.put(at, reader(at)), self.get
 
-    def put(self, position: Position, value: Value) -> Value:
+    def put(self, position: ExprEmitter, value: Value) -> Value:
         self._pointer(position).store(value.splat(position.lanes))
         return value
 
-    def get(self, position: Position) -> Value:
+    def get(self, position: ExprEmitter) -> Value:
         return self._pointer(position).load(position.lanes)

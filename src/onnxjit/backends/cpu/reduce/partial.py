@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from onnxjit.backends.cpu.reduce.loops import Rows
-from onnxjit.backends.cpu.template import KernelWriter, Machine, template
+from onnxjit.backends.cpu.reduce.loops import ReductionLoops
+from onnxjit.backends.cpu.template import KernelWriter, LoweringContext, template
 from onnxjit.ir import dims
 from onnxjit.ir.primitives import reductions
 from onnxjit.ir.tensor import Primitive, Role, Tensor, node
@@ -12,17 +12,17 @@ from onnxjit.passes.schedule.layout import fresh_index
 
 # So many results may all fall to one task.
 _FEW_RESULTS = 16
-_MOST_PARTS, _LEAST_PART_ELEMENTS = 256, 1 << 15
+_MAX_PARTS, _MIN_PART_ELEMENTS = 256, 1 << 15
 
 # Like `REDUCE`, with a further last axis. Each element is folded into some one place along it.
 PARTIAL_REDUCE = Primitive("partial_reduce", Role.ANCHOR)
 
 
 @rule(reductions.REDUCE)
-def reduce_in_parts(tensor: Tensor, machine: Machine) -> Outcome:
+def reduce_in_parts(tensor: Tensor, machine: LoweringContext) -> Outcome:
     [x], combine = tensor.inputs, tensor.attrs["combine"]
     has_few = isinstance(tensor.size, int) and 0 < tensor.size <= _FEW_RESULTS
-    parts = dims.minimum(dims.maximum(x.size // _LEAST_PART_ELEMENTS, 1), _MOST_PARTS)
+    parts = dims.minimum(dims.maximum(x.size // _MIN_PART_ELEMENTS, 1), _MAX_PARTS)
     if not has_few or parts == 1 or x.op is PARTIAL_REDUCE:
         return None
     partial = node(PARTIAL_REDUCE, [x], x.dtype, (*tensor.shape, parts), **tensor.attrs)
@@ -38,7 +38,7 @@ def write_partial_reduction(writer: KernelWriter) -> None:
     result = writer.result([*(entry for a, entry in enumerate(index) if a not in axes), part])
     [symbol], roots = dims.symbols(part), [element, result.value, result.place]
     with writer.phase() as phase:
-        rows = Rows(phase, roots, index, axes, light=True, part=symbol)
+        rows = ReductionLoops(phase, roots, index, axes, light=True, part=symbol)
         for row in rows.each():
             total = rows.fold(row, combine, x.dtype, lambda at: at.value(element))
             rows.result_position(row).write(result, total)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxjit.backends.cpu.reduce.loops import Rows
+from onnxjit.backends.cpu.reduce.loops import ReductionLoops
 from onnxjit.backends.cpu.template import KernelWriter, template
 from onnxjit.codegen.llvm.shuffles import shift_up
 from onnxjit.codegen.llvm.values import Value
@@ -19,7 +19,7 @@ def write_scan(writer: KernelWriter) -> None:
     element, result = writer.read(anchor.inputs[0], index), writer.result(index)
     with writer.phase() as phase:
         roots, axes = [element, result.value, result.place], [anchor.attrs["axis"]]
-        rows = Rows(
+        rows = ReductionLoops(
             phase, roots, index, axes, in_order=True, in_vectors=may_regroup(anchor), light=True
         )
         lanes = rows.loops.lanes

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 from onnxjit import ir
-from onnxjit.backends.cpu.template import Machine
+from onnxjit.backends.cpu.template import LoweringContext
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.primitives import reductions
 from onnxjit.passes.rewrite.engine import Outcome, rule
 from onnxjit.passes.schedule.layout import typical
 
-_FEWEST_CHANNELS, _SHORTEST_ROW = 64, 1024
+_MIN_CHANNELS, _SHORTEST_ROW = 64, 1024
 
 
 @rule(reductions.NORMALIZE)
-def normalize_in_passes(tensor: Tensor, machine: Machine) -> Outcome:
+def normalize_in_passes(tensor: Tensor, machine: LoweringContext) -> Outcome:
     """One kernel would take a cache line from each of many far places, three times over.
 
     Apart, the statistics take several lines at once, and the last pass goes in memory's order.
     """
     [x], axes = tensor.inputs, tensor.attrs["axes"]
     inner = [axis for axis in machine.layouts.order(x) if x.shape[axis] != 1][-1:]
-    if not inner or inner[0] in axes or typical(x.shape[inner[0]]) < _FEWEST_CHANNELS:
+    if not inner or inner[0] in axes or typical(x.shape[inner[0]]) < _MIN_CHANNELS:
         return None
     if dims.known_at_most(dims.product(x.shape[axis] for axis in axes), _SHORTEST_ROW):
         return None

@@ -12,10 +12,10 @@ from onnxjit.codegen.llvm.values import Pointer, Value
 from onnxjit.ir.dims import Dim
 
 # The most vectors that the keys of the leaders may fill.
-_MOST_REGISTERS = 4
+_MAX_REGISTERS = 4
 
 
-class Leaders(Protocol):
+class RunningTopK(Protocol):
     def clear(self) -> None: ...
 
     def threshold(self) -> Value:
@@ -28,10 +28,10 @@ class Leaders(Protocol):
         """The positions of the leaders, the best first."""
 
 
-def choose_leaders(
+def choose_running_top_k(
     writer: KernelWriter, phase: Phase, count: Dim, key_type: DType, position_type: DType
-) -> Leaders:
-    if isinstance(count, int) and count <= _MOST_REGISTERS * phase.target.lanes(key_type):
+) -> RunningTopK:
+    if isinstance(count, int) and count <= _MAX_REGISTERS * phase.target.lanes(key_type):
         return _InRegisters(phase, count, key_type, position_type)
     sort = writer.use(Sort(key_type, position_type))
     return _InMemory(phase, count, key_type, position_type, sort)
@@ -59,7 +59,7 @@ class _InRegisters:
         above = shift_up(keys, 1, key.dtype.highest)
         # Lanes from `position` on are still empty.
         beaten, moves = (keys < key) | (ranks >= position), (above < key) | (ranks > position)
-        self.keys.set(keys.at_least(above.at_most(key)))
+        self.keys.set(keys.max(above.min(key)))
         entering = moves.select(shift_up(positions, 1, 0), position)
         self.positions.set(beaten.select(entering, positions))
 
@@ -91,7 +91,7 @@ class _InMemory:
         used = self.used.get()
         self.keys[used], self.positions[used] = key, position.convert(self.positions.dtype)
         self.used.set(used + 1)
-        with self.phase.when((used + 1).equals(self.capacity)):
+        with self.phase.if_then((used + 1).equals(self.capacity)):
             self.finish()
             self.used.set(self.count)
             self.last_key.set(self.keys[self.count - 1])

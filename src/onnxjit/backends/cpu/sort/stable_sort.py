@@ -12,7 +12,7 @@ from onnxjit.codegen.llvm.values import Pointer, Value
 _DIGIT_BITS = 8
 _DIGITS = 1 << _DIGIT_BITS
 # Up to here, comparing every pair costs less than counting digits.
-_MOST_RANKED = 48
+_MAX_RANKED = 48
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,13 @@ class Sort:
                 start.set(count - old)
                 return [x + old for x in arrays], [x + (count - old) for x in arrays]
 
-            with code.when(count <= _MOST_RANKED):
+            with code.if_then(count <= _MAX_RANKED):
                 _move_by_rank(code, *halves(), count)
-            with code.when(count > _MOST_RANKED):
+            with code.if_then(count > _MAX_RANKED):
                 varying = _varying_bits(code, arrays[0], count)
                 with code.loop(0, self.key_type.bits, _DIGIT_BITS) as bit:
                     shift = bit.convert(self.key_type)
-                    with code.when(((varying >> shift) & (_DIGITS - 1)).differs(0)):
+                    with code.if_then(((varying >> shift) & (_DIGITS - 1)).not_equals(0)):
                         _move_by_digit(code, *halves(), count, shift)
             with code.loop(0, start.get()) as place:
                 _move([x + count for x in arrays], place, arrays, place)
@@ -75,7 +75,7 @@ def _move_by_rank(code: Builder, old: list[Pointer], new: list[Pointer], count: 
             leads = (key > own) | (key.equals(own) & (other.convert(keys.dtype) < places))
             ranks.set(ranks.get() + leads.convert(keys.dtype))
         spilled.store(ranks.get())
-        with code.loop(first, (first + lanes).at_most(count)) as place:
+        with code.loop(first, (first + lanes).min(count)) as place:
             _move(old, place, new, spilled[place - first].convert(INT64))
 
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from onnxjit.backends.cpu.reduce.loops import Rows
-from onnxjit.backends.cpu.sort.running_top_k import Leaders, choose_leaders
+from onnxjit.backends.cpu.reduce.loops import ReductionLoops
+from onnxjit.backends.cpu.sort.running_top_k import RunningTopK, choose_running_top_k
 from onnxjit.backends.cpu.template import KernelWriter, template
 from onnxjit.base import dtypes
 from onnxjit.base.dtypes import BOOL, INT64
 from onnxjit.codegen.llvm.shuffles import mask_bits
 from onnxjit.codegen.llvm.values import Value
-from onnxjit.codegen.loops.emitter import Position, steps
+from onnxjit.codegen.loops.emitter import ExprEmitter, vector_chunks
 from onnxjit.codegen.loops.expressions import Index
-from onnxjit.codegen.loops.reductions import row_terms
+from onnxjit.codegen.loops.reductions import reduction_exprs
 from onnxjit.codegen.math.sort_keys import find_extreme, position_type, sort_key
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim
@@ -24,10 +24,12 @@ _CYCLES_PER_LEADER = 100
 @template(ARG_REDUCE)
 def write_arg_reduce(writer: KernelWriter) -> None:
     axis = writer.anchor.attrs["axis"]
-    index, element, result = row_terms(writer, [axis])
+    index, element, result = reduction_exprs(writer, [axis])
     place = Index(INT64, index[axis])
     with writer.phase() as phase:
-        rows = Rows(phase, [element, place, result.value, result.place], index, [axis], light=True)
+        rows = ReductionLoops(
+            phase, [element, place, result.value, result.place], index, [axis], light=True
+        )
         find_extreme(rows, writer.anchor, element, place, result)
 
 
@@ -47,12 +49,12 @@ def write_top_k(writer: KernelWriter) -> None:
     counts = [size for other, size in enumerate(x.shape) if other != axis and size != 1]
     rows = dims.product(counts)
     with writer.phase() as phase:
-        leaders = choose_leaders(writer, phase, count, key_type, position_type(length))
+        leaders = choose_running_top_k(writer, phase, count, key_type, position_type(length))
         tasks = rows * dims.minimum(count, 1)
         with phase.tasks(tasks, rows * (length + count * _CYCLES_PER_LEADER)) as task:
-            row = Position(phase, dict(zip(others, phase.split(task, counts), strict=True)))
+            row = ExprEmitter(phase, dict(zip(others, phase.split(task, counts), strict=True)))
             leaders.clear()
-            for step in steps(phase, length, lanes):
+            for step in vector_chunks(phase, length, lanes):
                 at = row.along(next(iter(dims.symbols(index[axis])), None), step)
                 keys = sort_key(at.value(element).splat(lanes), key_type)
                 keys = keys if anchor.attrs["largest"] else ~keys
@@ -63,17 +65,17 @@ def write_top_k(writer: KernelWriter) -> None:
                 at.write(result, chosen[number].convert(INT64))
 
 
-def _offer(leaders: Leaders, keys: Value, start: Dim, mask: Value | None, count: Dim) -> None:
+def _offer(leaders: RunningTopK, keys: Value, start: Dim, mask: Value | None, count: Dim) -> None:
     builder = keys.builder
     # The first elements lead even if their key is the lowest there is.
     first = builder.index(dims.minimum(dims.maximum(count - start, 0), keys.lanes))
     bits = mask_bits(keys > leaders.threshold()) | (builder.constant(1) << first) - 1
     if mask is not None:
         bits &= mask_bits(mask)
-    with builder.when(bits.differs(0)):
+    with builder.if_then(bits.not_equals(0)):
         spilled, left = builder.stack(keys.dtype, keys.lanes), builder.variable(bits)
         spilled.store(keys)
-        with builder.forever() as stop_if:
+        with builder.while_true() as stop_if:
             bits = left.get()
             lane = builder.compute("llvm.cttz.i64", INT64, 1, bits, builder.constant(0, BOOL))
             leaders.add(spilled[lane], lane + start)

@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from onnxjit.backends.cpu.template import Phase
-from onnxjit.backends.cpu.trees.bit_vector_tables import TREES, VECTORS, Field, Sweep
+from onnxjit.backends.cpu.trees.bit_vector_tables import TREES, VECTORS, BitVectorTables, Field
 from onnxjit.base.dtypes import INT32, INT64
 from onnxjit.codegen.llvm.builder import Variable
 from onnxjit.codegen.llvm.values import Pointer, Value
 from onnxjit.ir.dims import Dim
 
 
-class Sweeper:
-    def __init__(self, phase: Phase, sweep: Sweep, tables: Sequence[Pointer], used: int) -> None:
+class BitVectorKernel:
+    def __init__(
+        self, phase: Phase, sweep: BitVectorTables, tables: Sequence[Pointer], used: int
+    ) -> None:
         """The trees test `used` of the columns."""
         self.phase, self.sweep, self.used = phase, sweep, used
         self.columns, self.limit_starts, self.limits, *others = tables

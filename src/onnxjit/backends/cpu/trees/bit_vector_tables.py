@@ -18,7 +18,7 @@ from onnxjit.codegen.isa.target import Target
 
 # Trees and vectors of rows at once, so that no test waits for the one before it.
 TREES, VECTORS = 4, 2
-_MOST_LEAVES, _DEEPEST = 2048, 64
+_MAX_LEAVES, _DEEPEST = 2048, 64
 # In cycles: a test of a vector, a comparison of a vector with a limit, and the count of a vote.
 _TEST, _COMPARISON, _VOTE = 1.75, 0.7, 2
 
@@ -33,7 +33,7 @@ class Field(IntEnum):
 
 
 @dataclass(frozen=True)
-class Sweep:
+class BitVectorTables:
     lane: DType  # Of ranks and leaves.
     rows: int  # At once.
     fewest_rows: int  # That repay a sweep.
@@ -54,18 +54,18 @@ class _Unfolded:
 
 def lay_out(
     records: Array, bits: int, roots: range, deepest: int, walk_cycles: int, target: Target
-) -> tuple[Sweep, list[Array]] | None:
+) -> tuple[BitVectorTables, list[Array]] | None:
     """If it beats walks of `walk_cycles` a row: the columns, where their limits start, the limits,
     where each group's tests start, the tests, where each tree's votes start, and the votes."""
-    if deepest > _DEEPEST or not 0 < len(records) - roots.stop < 2 * _MOST_LEAVES * len(roots):
+    if deepest > _DEEPEST or not 0 < len(records) - roots.stop < 2 * _MAX_LEAVES * len(roots):
         return None
     children, columns = (part.astype(np.int64) for part in divmod(records[:, 1], 1 << bits))
     is_test = children >= roots.stop
     sizes, first = np.ones(len(records), np.int64), children[is_test]
     for _ in range(deepest):
-        sizes[is_test] = np.minimum(sizes[first] + sizes[first + 1], _MOST_LEAVES + 1)
+        sizes[is_test] = np.minimum(sizes[first] + sizes[first + 1], _MAX_LEAVES + 1)
     leaves = sizes[roots.start : roots.stop]
-    if not 1 < leaves.max() <= _MOST_LEAVES:
+    if not 1 < leaves.max() <= _MAX_LEAVES:
         return None
     lengths = np.maximum.reduceat(leaves, np.arange(0, len(leaves), TREES)) - 1
     limits, limit_numbers = np.unique(records[:, 0], return_inverse=True)
@@ -82,7 +82,9 @@ def lay_out(
     comparisons = len(cuts) * rows // target.lanes(INT32)
     fixed = int(lengths.sum() * TREES * VECTORS * _TEST + comparisons * _COMPARISON)
     each = len(used) + len(roots) * _VOTE
-    sweep = Sweep(lane, rows, fixed // max(walk_cycles - each, 1) + 2, fixed // rows + each)
+    sweep = BitVectorTables(
+        lane, rows, fixed // max(walk_cycles - each, 1) + 2, fixed // rows + each
+    )
     if needed > 1 << lane.bits or sweep.fewest_rows > rows * 3 // 4:
         return None
 

@@ -11,13 +11,13 @@ from dataclasses import replace
 from functools import reduce
 
 from onnxjit import ir
-from onnxjit.backends.cpu.template import KernelWriter, Machine, Phase, template
+from onnxjit.backends.cpu.template import KernelWriter, LoweringContext, Phase, template
 from onnxjit.backends.cpu.trees import bit_vector_tables
-from onnxjit.backends.cpu.trees.bit_vector_kernel import Sweeper
+from onnxjit.backends.cpu.trees.bit_vector_kernel import BitVectorKernel
 from onnxjit.base.dtypes import INT64
 from onnxjit.codegen.llvm.builder import Variable
 from onnxjit.codegen.llvm.values import Pointer, Value
-from onnxjit.codegen.loops.emitter import Position, steps
+from onnxjit.codegen.loops.emitter import ExprEmitter, vector_chunks
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.dims import Dim, Symbol
 from onnxjit.ir.evaluator import evaluate
@@ -28,7 +28,7 @@ from onnxjit.passes.rewrite.engine import rule
 # Walks at once. Each keeps its place in a register.
 _WALKS = 10
 # A task's rows go through one tree after another, so that a tree is fetched once for all of them.
-_MOST_GROUPS, _LEAST_TASKS = 24, 16
+_MAX_GROUPS, _MIN_TASKS = 24, 16
 # Deeper trees are seldom balanced, and it pays to look whether all walks have ended. It pays
 # sooner for walks in several trees, which would all go as deep as the deepest.
 _DEEPEST_BLIND, _DEEPEST_BLIND_ACROSS_TREES = 18, 12
@@ -43,7 +43,7 @@ def _walk_cycles(trees: int, deepest: int) -> int:
 
 
 @rule(trees.FOREST)
-def lay_out_trees(tensor: Tensor, machine: Machine) -> Tensor:
+def lay_out_trees(tensor: Tensor, machine: LoweringContext) -> Tensor:
     keys, *tables = tensor.inputs
     records, depths = evaluate(tables[:2])
     votes, attrs, sweep = dims.hint(tables[-1].shape[0]), tensor.attrs, None
@@ -69,12 +69,12 @@ class _Forest:
         self.rows, self.columns = keys.shape
         self.trees, (self.votes, self.width) = dims.hint(depths.size), views.hints(weights.shape)
         self.targets, self.attrs = dims.hint(anchor.shape[1]), anchor.attrs
-        self.sweep: bit_vector_tables.Sweep | None = self.attrs["sweep"]
+        self.sweep: bit_vector_tables.BitVectorTables | None = self.attrs["sweep"]
         self.stride = max(self.targets, self.width)
         self.lanes = writer.target.lanes(anchor.dtype)
         with writer.phase() as self.phase:
             self.keys, self.records, self.depths, self.starts, self.weights, *self.tables = (
-                Position(self.phase).pointer(writer.read(x, [0] * x.rank)) for x in anchor.inputs
+                ExprEmitter(self.phase).pointer(writer.read(x, [0] * x.rank)) for x in anchor.inputs
             )
             self._emit_tasks(self.phase)
 
@@ -85,7 +85,7 @@ class _Forest:
         if self.sweep:
             swept = (self.rows + self.sweep.rows) * self.sweep.cycles
             return self.sweep.rows, dims.minimum(self.rows * walk, swept) + counting
-        groups = dims.minimum(dims.maximum(self.rows // (_WALKS * _LEAST_TASKS), 1), _MOST_GROUPS)
+        groups = dims.minimum(dims.maximum(self.rows // (_WALKS * _MIN_TASKS), 1), _MAX_GROUPS)
         return groups * _WALKS, self.rows * walk + counting
 
     def _emit_tasks(self, phase: Phase) -> None:
@@ -93,28 +93,28 @@ class _Forest:
         totals = phase.memory(dtype, block * self.stride + self.lanes)
         start = reductions.identity(self.attrs["combine"], dtype)
         with phase.tasks(dims.ceildiv(self.rows, block), work) as task:
-            first = phase.settle(task * block)
-            count = phase.settle(dims.minimum(block, self.rows - first))
+            first = phase.materialize(task * block)
+            count = phase.materialize(dims.minimum(block, self.rows - first))
             with phase.loop(0, count * self.stride, self.lanes) as place:
                 (totals + place).store(phase.constant(start, dtype, self.lanes))
             keys, walked = self.keys + first * self.columns, count
             if self.sweep:
                 is_worth = phase.index(count) >= self.sweep.fewest_rows
-                with phase.when(is_worth):
+                with phase.if_then(is_worth):
                     self._sweep_rows(self.sweep, keys, totals, count)
-                walked = phase.name(is_worth.select(0, count))
+                walked = phase.as_dim(is_worth.select(0, count))
             if (grouped := walked // _WALKS * _WALKS) != 0:
-                with phase.when(phase.index(grouped) > 0):
+                with phase.if_then(phase.index(grouped) > 0):
                     self._across_rows(keys, totals, grouped)
             with phase.loop(grouped, walked) as row:
                 self._across_trees(keys + row * self.columns, totals + row * self.stride)
             self._write(totals, first, count)
 
     def _sweep_rows(
-        self, sweep: bit_vector_tables.Sweep, keys: Pointer, totals: Pointer, count: Dim
+        self, sweep: bit_vector_tables.BitVectorTables, keys: Pointer, totals: Pointer, count: Dim
     ) -> None:
         used = dims.hint(self.writer.anchor.inputs[-len(self.tables)].size)
-        sweeper = Sweeper(self.phase, sweep, self.tables, used)
+        sweeper = BitVectorKernel(self.phase, sweep, self.tables, used)
         sweeper.rank(keys, self.columns, count)
         for row, votes in sweeper.each_row(self.trees, count):
             self._count(votes, totals + row * self.stride)
@@ -141,12 +141,12 @@ class _Forest:
         phase, one_tree = self.phase, trees[0] is trees[-1]
         places = [phase.variable(tree + self.votes) for tree in trees]
         if self.attrs["deepest"] > (_DEEPEST_BLIND if one_tree else _DEEPEST_BLIND_ACROSS_TREES):
-            with phase.forever() as stop_if:
+            with phase.while_true() as stop_if:
                 for _ in range(_STEPS_BETWEEN_LOOKS):
                     self._step(places, rows)
-                stop_if(reduce(Value.at_least, (place.get() for place in places)) < self.votes)
+                stop_if(reduce(Value.max, (place.get() for place in places)) < self.votes)
             return [place.get() for place in places]
-        depth = reduce(Value.at_least, (self.depths[tree] for tree in dict.fromkeys(trees)))
+        depth = reduce(Value.max, (self.depths[tree] for tree in dict.fromkeys(trees)))
         with phase.loop(0, depth.convert(INT64)):
             self._step(places, rows)
         return [self._record(place.get())[2] for place in places]
@@ -171,7 +171,7 @@ class _Forest:
 
     def _combine(self, votes: Sequence[Value], totals: Pointer) -> None:
         lanes = min(self.width, self.lanes)
-        combine = Value.__add__ if self.attrs["combine"] == "add" else Value.at_least
+        combine = Value.__add__ if self.attrs["combine"] == "add" else Value.max
         with self.phase.repeat(self.width // lanes) as number:
             total, weights = totals + number * lanes, self.weights + number * lanes
             each = ((weights + vote * self.width).load(lanes) for vote in votes)
@@ -182,11 +182,11 @@ class _Forest:
         row, target = Symbol("row", extent=self.rows), Symbol("target", extent=self.targets)
         result = self.writer.result((row.dim, target.dim))
         if self.targets == 1:
-            for step in steps(phase, count, self.lanes):
-                at = Position(phase, {target: 0}).along(row, step, first)
+            for step in vector_chunks(phase, count, self.lanes):
+                at = ExprEmitter(phase, {target: 0}).along(row, step, first)
                 at.write(result, (totals + step.start).load(step.lanes))
             return
         with phase.repeat(count) as number:
-            for step in steps(phase, self.targets, self.lanes):
-                at = Position(phase, {row: first + number}).along(target, step)
+            for step in vector_chunks(phase, self.targets, self.lanes):
+                at = ExprEmitter(phase, {row: first + number}).along(target, step)
                 at.write(result, (totals + (number * self.stride + step.start)).load(step.lanes))

@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxjit.backends.cuda.device import dlpack, driver
 from onnxjit.backends.cuda.device.driver import DEFAULT_STREAM, Device
-from onnxjit.backends.cuda.device.memory import Pool
+from onnxjit.backends.cuda.device.memory import MemoryPool
 from onnxjit.base.dtypes import Array
 from onnxjit.base.errors import EPFail, InvalidArgument
 from onnxjit.runtime import memory
@@ -30,7 +30,9 @@ class CudaArray(DeviceArray):
         return f"{self.dtype}{list(self.shape)} on GPU {self.device_id}"
 
     @staticmethod
-    def empty(pool: Pool, shape: Sequence[int], dtype: Any, *, may_grow: bool = False) -> CudaArray:
+    def empty(
+        pool: MemoryPool, shape: Sequence[int], dtype: Any, *, may_grow: bool = False
+    ) -> CudaArray:
         with pool.device:
             block = pool.allocate(math.prod(shape) * dtype.itemsize, may_grow=may_grow)
         return CudaArray(pool.device, block.address, shape, dtype, block)
@@ -43,7 +45,7 @@ class CudaArray(DeviceArray):
         shape = [*map(operator.index, shape)]
         if min(shape, default=0) < 0:
             raise InvalidArgument(f"no tensor can have the shape {shape}")
-        array = CudaArray.empty(Pool(driver.device(device_id)), shape, dtype)
+        array = CudaArray.empty(MemoryPool(driver.device(device_id)), shape, dtype)
         array._transfer("cuMemsetD8Async", array.address, 0)
         return array
 

@@ -19,12 +19,12 @@ def aligned(size: int) -> int:
     return max(1, -(-size // ALIGNMENT)) * ALIGNMENT
 
 
-class Block:
+class DeviceBlock:
     def __init__(self, address: int, size: int) -> None:
         self.address, self.size = address, size
 
 
-class Pool:
+class MemoryPool:
     """A block may outlive its pool. Call `allocate` with the device current."""
 
     def __init__(self, device: Device, limit: int = 1 << 64, *, doubles: bool = False) -> None:
@@ -36,7 +36,7 @@ class Pool:
         self._lock = threading.Lock()
         device.when_dropped(self, _free_all, self._unused, self._returned)
 
-    def allocate(self, size: int, *, may_grow: bool = False) -> Block:
+    def allocate(self, size: int, *, may_grow: bool = False) -> DeviceBlock:
         """`may_grow` says that the next block for this purpose could be a little larger."""
         size = aligned(size)
         if may_grow and self._doubles:
@@ -46,7 +46,7 @@ class Pool:
                 pass
         return self._allocate(size)
 
-    def _allocate(self, size: int) -> Block:
+    def _allocate(self, size: int) -> DeviceBlock:
         with self._lock:
             while self._returned:
                 address, returned_size = self._returned.pop()
@@ -57,7 +57,7 @@ class Pool:
                 address = self._unused[size].pop()
             else:
                 address = self._take(size)
-        block = Block(address, size)
+        block = DeviceBlock(address, size)
         finalizer = weakref.finalize(
             block, _give_back, weakref.ref(self), self.device, address, size
         )
@@ -88,7 +88,7 @@ class Pool:
         _free_all(self._unused, deque())
 
 
-def _give_back(owner: weakref.ref[Pool], device: Device, address: int, size: int) -> None:
+def _give_back(owner: weakref.ref[MemoryPool], device: Device, address: int, size: int) -> None:
     if pool := owner():
         pool._returned.append((address, size))
     else:

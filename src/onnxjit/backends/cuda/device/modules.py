@@ -14,14 +14,14 @@ from onnxjit.codegen.llvm.object_code import assembly
 from onnxjit.passes.dump import Dump
 
 
-class Function:
+class GpuFunction:
     def __init__(self, device: Device, code: str, name: str) -> None:
         module = int(driver.call("cuModuleLoadData", code.encode() + b"\0"))
         device.when_dropped(self, driver.call, "cuModuleUnload", module)
         self.handle = int(driver.call("cuModuleGetFunction", module, name.encode()))
 
 
-_loaded: WeakValueDictionary[tuple[Device, str], Function] = WeakValueDictionary()
+_loaded: WeakValueDictionary[tuple[Device, str], GpuFunction] = WeakValueDictionary()
 
 
 @lru_cache(512)
@@ -39,7 +39,7 @@ def source(phase: Phase) -> str:
     return f"{_stem(name, str(phase.module.llvm))}.ll:{name}"
 
 
-def load(phase: Phase, device: Device, dump: Dump) -> Function:
+def load(phase: Phase, device: Device, dump: Dump) -> GpuFunction:
     """Equal phases share one function, in all sessions. Call it with the device current."""
     text, name = str(phase.module.llvm), phase.function.name
     code = ptx(text)
@@ -48,5 +48,5 @@ def load(phase: Phase, device: Device, dump: Dump) -> Function:
     dump.write(f"{stem}.ptx", lambda: code)
     function = _loaded.get((device, code))
     if function is None:
-        function = _loaded[device, code] = Function(device, code, name)
+        function = _loaded[device, code] = GpuFunction(device, code, name)
     return function

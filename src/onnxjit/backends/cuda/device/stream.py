@@ -13,8 +13,8 @@ import numpy as np
 
 from onnxjit.backends.cuda.device import driver
 from onnxjit.backends.cuda.device.driver import Device
-from onnxjit.backends.cuda.device.memory import Block, Pool
-from onnxjit.backends.cuda.device.modules import Function
+from onnxjit.backends.cuda.device.memory import DeviceBlock, MemoryPool
+from onnxjit.backends.cuda.device.modules import GpuFunction
 from onnxjit.backends.cuda.kernels.phase import BLOCK
 from onnxjit.backends.cuda.libraries.cublas import Cublas
 from onnxjit.backends.cuda.libraries.cudnn import Cudnn
@@ -24,7 +24,7 @@ from onnxjit.base.errors import EPFail
 from onnxjit.runtime import memory
 
 _NON_BLOCKING = 1
-_MOST_GRAPHS = 64
+_MAX_GRAPHS = 64
 
 
 class Staging:
@@ -36,7 +36,7 @@ class Staging:
         self.bytes = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.address))
 
 
-class Graph:
+class CudaGraph:
     def __init__(self, device: Device, stream: int, enqueue: Callable[[], None]) -> None:
         # In this mode, other threads may go on allocating.
         mode = driver.api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
@@ -51,20 +51,20 @@ class Graph:
         device.when_dropped(self, driver.call, "cuGraphExecDestroy", self.handle)
 
 
-class Lane:
+class Stream:
     """Serves one call at a time: hold `lock`, with the device current."""
 
     def __init__(self, device: Device, options: Options) -> None:
         self.device, self.options, self.lock = device, options, threading.Lock()
         doubles = options.arena_extend_strategy == "kNextPowerOfTwo"
-        self.pool = Pool(device, options.gpu_mem_limit, doubles=doubles)
+        self.pool = MemoryPool(device, options.gpu_mem_limit, doubles=doubles)
         with device:
             self.stream = int(driver.call("cuStreamCreate", _NON_BLOCKING))
         device.when_dropped(self, driver.call, "cuStreamDestroy", self.stream)
-        self._blocks: dict[str, Block] = {}
+        self._blocks: dict[str, DeviceBlock] = {}
         self._staging: Staging | None = None
         # None for work that has run once. Most shapes of a dynamic model never come again.
-        self._graphs: OrderedDict[Hashable, Graph | None] = OrderedDict()
+        self._graphs: OrderedDict[Hashable, CudaGraph | None] = OrderedDict()
 
     @cached_property
     def cublas(self) -> Cublas:
@@ -76,13 +76,13 @@ class Lane:
 
     # Memory that grows with the calls. Graphs hold its addresses, and are dropped when it moves.
 
-    def arena(self, size: int) -> Block:
+    def arena(self, size: int) -> DeviceBlock:
         return self._reserve("arena", size)
 
-    def workspace(self, size: int) -> Block:
+    def workspace(self, size: int) -> DeviceBlock:
         return self._reserve("workspace", size)
 
-    def _reserve(self, purpose: str, size: int) -> Block:
+    def _reserve(self, purpose: str, size: int) -> DeviceBlock:
         if purpose not in self._blocks or self._blocks[purpose].size < size:
             self.wait()
             self._graphs.clear()
@@ -98,7 +98,7 @@ class Lane:
 
     # Work on the stream
 
-    def launch(self, function: Function, blocks: int, arguments: tuple[int, ...]) -> None:
+    def launch(self, function: GpuFunction, blocks: int, arguments: tuple[int, ...]) -> None:
         parameters = arguments, (ctypes.c_int64,) * len(arguments)
         driver.call(
             "cuLaunchKernel",
@@ -138,12 +138,12 @@ class Lane:
         if key in graphs and graphs[key] is None:
             # Another library can spoil a capture, by waiting for the whole device.
             with suppress(EPFail):
-                graphs[key] = Graph(self.device, self.stream, enqueue)
+                graphs[key] = CudaGraph(self.device, self.stream, enqueue)
         if graph := graphs.get(key):
             driver.call("cuGraphLaunch", graph.handle, self.stream)
         else:
             enqueue()
             graphs[key] = None
         graphs.move_to_end(key)
-        if len(graphs) > _MOST_GRAPHS:
+        if len(graphs) > _MAX_GRAPHS:
             graphs.popitem(last=False)

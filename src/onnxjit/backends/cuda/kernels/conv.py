@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 from onnxjit import ir
-from onnxjit.backends.cuda.kernels.template import KernelWriter, LibraryCall, Machine, template
+from onnxjit.backends.cuda.kernels.template import (
+    KernelWriter,
+    LibraryCall,
+    LoweringContext,
+    template,
+)
 from onnxjit.backends.cuda.libraries.cudnn import Convolution
 from onnxjit.codegen.loops.expressions import Access
 from onnxjit.ir import dims
@@ -18,7 +23,7 @@ CUDNN_CONVOLUTION = Primitive("convolution", Role.ANCHOR, in_memory=(0, 1), take
 
 
 @rule(linalg.CONVOLUTION)
-def convolve_with_cudnn(tensor: Tensor, machine: Machine) -> Outcome:
+def convolve_with_cudnn(tensor: Tensor, machine: LoweringContext) -> Outcome:
     x, weights = tensor.inputs
     window, pads = tensor.attrs["window"], tensor.attrs["pads"]
     if tensor.size == 0 or weights.size == 0:

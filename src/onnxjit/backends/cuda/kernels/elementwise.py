@@ -8,20 +8,20 @@ from contextlib import ExitStack
 from onnxjit.backends.cuda.kernels.template import KernelWriter, likely, template
 from onnxjit.base.dtypes import BOOL, UINT8
 from onnxjit.codegen.llvm.values import Pointer, Value
-from onnxjit.codegen.loops.emitter import Position
+from onnxjit.codegen.loops.emitter import ExprEmitter
 from onnxjit.codegen.loops.expressions import Access, Result
-from onnxjit.codegen.loops.loop_nest import Nest, extent
+from onnxjit.codegen.loops.loop_nest import LoopNest, extent
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim, Symbol
 from onnxjit.passes.schedule.layout import fresh_index, symbols_of, typical
 
-RUN = 4
+VECTOR_WIDTH = 4
 # The float32 elements that memory delivers at once.
 _SECTOR = 8
 # Fewer elements than this leave the GPU with threads to spare.
-_LEAST_FOR_RUNS = 1 << 16
+_MIN_FOR_RUNS = 1 << 16
 # Past this, arithmetic and not memory bounds a kernel.
-_MOST_OPERATIONS_IN_RUNS = 128
+_MAX_OPERATIONS_IN_RUNS = 128
 
 
 @template(None)
@@ -32,18 +32,18 @@ def write_loops(writer: KernelWriter) -> None:
 
 def write_elements(writer: KernelWriter, index: Sequence[Dim], result: Result) -> None:
     """Add a phase that writes `result` at every value of a `fresh_index`."""
-    nest = Nest([result.value, result.place], [(symbols_of(index), result.place.offset)])
+    nest = LoopNest([result.value, result.place], [(symbols_of(index), result.place.offset)])
     [axes] = nest.groups
     counts = [extent(axis) for axis in axes]
     in_runs = (
-        not dims.known_at_most(dims.product(counts), _LEAST_FOR_RUNS)
-        and counts[-1] % RUN == 0
-        and writer.alignment == RUN
-        and nest.operations <= _MOST_OPERATIONS_IN_RUNS
+        not dims.known_at_most(dims.product(counts), _MIN_FOR_RUNS)
+        and counts[-1] % VECTOR_WIDTH == 0
+        and writer.alignment == VECTOR_WIDTH
+        and nest.operations <= _MAX_OPERATIONS_IN_RUNS
         and _is_aligned_run(nest, result.place, axes[-1])
     )
     if in_runs:
-        counts[-1] //= RUN
+        counts[-1] //= VECTOR_WIDTH
     across = _transposed_axis(nest, axes)
     if across is not None:
         counts[across] = dims.ceildiv(counts[across], _SECTOR)
@@ -56,16 +56,16 @@ def write_elements(writer: KernelWriter, index: Sequence[Dim], result: Result) -
         digits = phase.split(number, counts)
         if across is not None:
             row, rows = phase.index(digits[across] * _SECTOR + digits.pop()), extent(axes[across])
-            stack.enter_context(phase.when(row < rows))
-            digits[across] = phase.name(row, rows)
-        position = Position(phase, dict(zip(axes, digits, strict=True)), axes=nest.index)
+            stack.enter_context(phase.if_then(row < rows))
+            digits[across] = phase.as_dim(row, rows)
+        position = ExprEmitter(phase, dict(zip(axes, digits, strict=True)), axes=nest.index)
         if in_runs:
             _write_run(nest, position, axes[-1], result)
         else:
             position.write(result)
 
 
-def _transposed_axis(nest: Nest, axes: Sequence[Symbol]) -> int | None:
+def _transposed_axis(nest: LoopNest, axes: Sequence[Symbol]) -> int | None:
     """An outer axis along which a read has its neighbours. A warp then covers a tile of both."""
     for read in (term for term in nest.terms if isinstance(term, Access)):
         for number, axis in enumerate(axes[:-1]):
@@ -76,19 +76,23 @@ def _transposed_axis(nest: Nest, axes: Sequence[Symbol]) -> int | None:
     return None
 
 
-def _is_aligned_run(nest: Nest, access: Access, axis: Symbol) -> bool:
+def _is_aligned_run(nest: LoopNest, access: Access, axis: Symbol) -> bool:
     if access.conditions or access.dtype.itemsize > 8 or nest.stride(access, axis) != 1:
         return False
-    return dims.substitute(dims.substitute(access.offset, nest.index), {axis: 0}) % RUN == 0
+    return (
+        dims.substitute(dims.substitute(access.offset, nest.index), {axis: 0}) % VECTOR_WIDTH == 0
+    )
 
 
-def _write_run(nest: Nest, start: Position, axis: Symbol, result: Result) -> None:
+def _write_run(nest: LoopNest, start: ExprEmitter, axis: Symbol, result: Result) -> None:
     """Memory moves in vectors. Arithmetic stays scalar, as it is on the chip."""
-    run = [start.at({axis: start.index[axis] * RUN + step}) for step in range(RUN)]
+    run = [
+        start.at({axis: start.index[axis] * VECTOR_WIDTH + step}) for step in range(VECTOR_WIDTH)
+    ]
     reads = [term for term in nest.terms if isinstance(term, Access) and term is not result.place]
     for read in reversed(reads):
         if _is_aligned_run(nest, read, axis):
-            vector = _stored(run[0].pointer(read)).load(RUN)
+            vector = _stored(run[0].pointer(read)).load(VECTOR_WIDTH)
             for step, position in enumerate(run):
                 position.supply(read, vector.lane(step).convert(read.dtype))
     target = _stored(run[0].pointer(result.place))
@@ -100,7 +104,10 @@ def _stored(pointer: Pointer) -> Pointer:
 
 
 def _join(values: Sequence[Value]) -> Value:
-    vector = values[0].splat(RUN)
+    vector = values[0].splat(VECTOR_WIDTH)
     for step, value in enumerate(values[1:], 1):
-        vector = vector.shuffle([RUN if n == step else n for n in range(RUN)], value.splat(RUN))
+        vector = vector.shuffle(
+            [VECTOR_WIDTH if n == step else n for n in range(VECTOR_WIDTH)],
+            value.splat(VECTOR_WIDTH),
+        )
     return vector

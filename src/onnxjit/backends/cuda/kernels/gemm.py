@@ -6,8 +6,13 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from onnxjit.backends.cuda.kernels.template import KernelWriter, LibraryCall, Machine, template
-from onnxjit.backends.cuda.libraries.cublas import Matrices, Product
+from onnxjit.backends.cuda.kernels.template import (
+    KernelWriter,
+    LibraryCall,
+    LoweringContext,
+    template,
+)
+from onnxjit.backends.cuda.libraries.cublas import GemmProblem, Matrices
 from onnxjit.base.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from onnxjit.codegen.loops.expressions import Access
 from onnxjit.ir import dims
@@ -57,7 +62,7 @@ def take_columns_of_joint_product(
 
 
 @rule(linalg.MATMUL)
-def multiply_with_cublas(tensor: Tensor, machine: Machine) -> Outcome:
+def multiply_with_cublas(tensor: Tensor, machine: LoweringContext) -> Outcome:
     a, b = tensor.inputs
     if not tensor.dtype.is_float:
         return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
@@ -124,5 +129,5 @@ def write_product(writer: KernelWriter) -> None:
         operands.append((access.buffer, first))
     *batch, rows, columns = anchor.shape
     left = anchor.inputs[0]
-    problem = Product(left.dtype, dims.product(batch), rows, columns, left.shape[-1], *layouts)
+    problem = GemmProblem(left.dtype, dims.product(batch), rows, columns, left.shape[-1], *layouts)
     writer.steps.append(LibraryCall(problem, tuple(operands)))

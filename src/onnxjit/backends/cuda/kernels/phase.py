@@ -18,7 +18,7 @@ from onnxjit.codegen.llvm.values import POINTER, Pointer, Value, llvm_type
 from onnxjit.codegen.loops.emitter import KernelBuilder
 from onnxjit.codegen.loops.expressions import TARGET
 from onnxjit.ir import dims
-from onnxjit.ir.dims import Atom, Call, Dim, Symbol
+from onnxjit.ir.dims import Application, Atom, Dim, Symbol
 from onnxjit.passes.schedule.schedule import Kernel
 
 # The driver compiles PTX for whichever later GPU it has, so this one form serves them all.
@@ -85,7 +85,7 @@ class Phase(KernelBuilder):
     def fail(self, check: int, value: Value, limit: Value) -> None:
         status = Pointer(self._parameter(Reporting.STATUS, POINTER), INT64)
         number = self._parameter(Reporting.FIRST_CHECK, llvm_type(INT64)) + check
-        with self.when(atomics.replace(status, 0, number)):
+        with self.if_then(atomics.replace(status, 0, number)):
             status[1], status[2] = value, limit
 
     # Index arithmetic. A GPU has no 64-bit divider or multiplier, so bounds are worth keeping.
@@ -94,10 +94,14 @@ class Phase(KernelBuilder):
         highest = dims.bounds(dim)[1]
         if extent is None and highest < math.inf:
             extent = int(highest) + 1
-        return super().settle(dim, extent)
+        return super().materialize(dim, extent)
 
     def _atom(self, atom: Atom) -> Value:
-        if isinstance(atom, Call) and atom.function == "floordiv" and isinstance(atom.right, int):
+        if (
+            isinstance(atom, Application)
+            and atom.function == "floordiv"
+            and isinstance(atom.right, int)
+        ):
             low, high = dims.bounds(atom.left)
             if low >= 0 and max(high, atom.right) <= UINT32.highest:
                 return (self.index(atom.left).convert(UINT32) / atom.right).convert(INT64)
@@ -110,8 +114,8 @@ class Phase(KernelBuilder):
         """Give each of `count` threads its number. They cannot `exchange`."""
         self.blocks = dims.ceildiv(count, BLOCK)
         number = self.block * BLOCK + self.thread
-        with self.when(number < count):
-            yield self.name(number, count)
+        with self.if_then(number < count):
+            yield self.as_dim(number, count)
 
     def exchange(self, value: Value, bit: int) -> Value:
         """The value of the thread whose number differs in `bit`. The whole block must call it."""

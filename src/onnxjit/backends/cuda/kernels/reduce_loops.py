@@ -8,9 +8,9 @@ from onnxjit.backends.cuda.kernels.phase import BLOCK, WARP, Phase
 from onnxjit.backends.cuda.kernels.template import likely
 from onnxjit.base.dtypes import FLOAT32, DType
 from onnxjit.codegen.llvm.values import Value
-from onnxjit.codegen.loops.emitter import Position
-from onnxjit.codegen.loops.expressions import Access, Term
-from onnxjit.codegen.loops.loop_nest import Nest, extent
+from onnxjit.codegen.loops.emitter import ExprEmitter
+from onnxjit.codegen.loops.expressions import Access, Expr
+from onnxjit.codegen.loops.loop_nest import LoopNest, extent
 from onnxjit.codegen.loops.reductions import Combine, Reader, main_offset
 from onnxjit.codegen.math import elementwise
 from onnxjit.ir import dims
@@ -23,12 +23,12 @@ _ELEMENTS_FOR_A_THREAD = 8
 _FAR_APART = 8
 # One thread takes a whole row if it is this short, or if there are this many.
 _SHORT_ROW, MANY_ROWS = 64, 1 << 15
-_MOST_UNROLLED_STEPS, _MOST_UNROLLED_OPERATIONS = 32, 512
+_MAX_UNROLLED_STEPS, _MAX_UNROLLED_OPERATIONS = 32, 512
 # A thread adds a longer float32 sum in pieces, so that it does not drift.
 _LONGEST_SUM = 128
 
 
-class Seat(Position):
+class ThreadPosition(ExprEmitter):
     """Every thread of a block must reach each exchange, so one with no element repeats another's.
 
     Only a thread for which `is_own` holds counts its element, and writes.
@@ -38,17 +38,17 @@ class Seat(Position):
 
     def store(self, place: Access, value: Value) -> None:
         pointer = self.pointer(place)
-        with self.builder.when(self.is_own):
+        with self.builder.if_then(self.is_own):
             pointer.store(value)
 
 
-class Rows:
+class ReductionLoops:
     """Neighbouring threads read neighbouring elements, be those along a row or across rows."""
 
     def __init__(
         self,
         phase: Phase,
-        roots: Sequence[Term],
+        roots: Sequence[Expr],
         index: Sequence[Dim],
         axes: Sequence[int],
         *,
@@ -67,7 +67,7 @@ class Rows:
             (kept, roots[-1].offset),
             (symbols_of(combined), sum(combined) if in_order else read),
         ]
-        self._nest = Nest(roots, groups)
+        self._nest = LoopNest(roots, groups)
         self._kept, self._combined = self._nest.groups
         self.length = dims.product(map(extent, self._combined))
         count = dims.product(map(extent, self._kept))
@@ -84,9 +84,9 @@ class Rows:
         number = phase.block * teams + _digit(phase.thread, self._team if is_along else 1, teams)
         self._has_row = number < count
         counts = [extent(axis) for axis in self._kept]
-        digits = phase.split(phase.name(number.at_most(count - 1), count), counts)
-        self._row = Position(phase, dict(zip(self._kept, digits, strict=True)))
-        self._unrolled: list[Seat] | None = None
+        digits = phase.split(phase.as_dim(number.min(count - 1), count), counts)
+        self._row = ExprEmitter(phase, dict(zip(self._kept, digits, strict=True)))
+        self._unrolled: list[ThreadPosition] | None = None
 
     def _runs_along(self, offset: Dim) -> bool:
         if not (self._kept and self._combined):
@@ -103,34 +103,34 @@ class Rows:
             return 1
         return BLOCK // (min(_power_of_two(count), WARP) if isinstance(count, int) else WARP)
 
-    def each(self, passes: int = 1) -> Iterator[Position]:
+    def each(self, passes: int = 1) -> Iterator[ExprEmitter]:
         yield self._row
 
-    def result_position(self, row: Position) -> Seat:
+    def result_position(self, row: ExprEmitter) -> ThreadPosition:
         return self._seat([0] * len(self._combined), self._member.equals(0))
 
-    def _seat(self, digits: Iterable[Dim], is_own: Value) -> Seat:
+    def _seat(self, digits: Iterable[Dim], is_own: Value) -> ThreadPosition:
         index = {**self._row.index, **dict(zip(self._combined, digits, strict=True))}
-        seat = Seat(self.phase, index, axes=self._nest.index)
+        seat = ThreadPosition(self.phase, index, axes=self._nest.index)
         seat.is_own = self._has_row & is_own
         return seat
 
-    def _at_step(self, step: Dim) -> Seat:
+    def _at_step(self, step: Dim) -> ThreadPosition:
         phase, length = self.phase, self.length
         number = step * self._team + (
-            0 if self._team == 1 else phase.name(self._member, self._team)
+            0 if self._team == 1 else phase.as_dim(self._member, self._team)
         )
         is_own = phase.index(number) < length
         if length % self._team != 0:
-            number = phase.name(phase.index(number).at_most(length - 1), length)
+            number = phase.as_dim(phase.index(number).min(length - 1), length)
         return self._seat(phase.split(number, [*map(extent, self._combined)]), is_own)
 
-    def elements(self, row: Position) -> Iterator[Seat]:
+    def elements(self, row: ExprEmitter) -> Iterator[ThreadPosition]:
         steps = self._steps
         if (
             isinstance(steps, int)
-            and steps <= _MOST_UNROLLED_STEPS
-            and steps * self._nest.operations <= _MOST_UNROLLED_OPERATIONS
+            and steps <= _MAX_UNROLLED_STEPS
+            and steps * self._nest.operations <= _MAX_UNROLLED_OPERATIONS
         ):
             # Each pass gets the same seats, whose values are still in registers.
             self._unrolled = self._unrolled or [self._at_step(step) for step in range(steps)]
@@ -141,7 +141,7 @@ class Rows:
 
     def fold(
         self,
-        row: Position,
+        row: ExprEmitter,
         combine: str,
         dtype: DType,
         element: Reader,
@@ -150,7 +150,7 @@ class Rows:
         """Combine `element` over a row. Every member of the team gets the result."""
         phase, joined = self.phase, function or elementwise.OPERATIONS[combine]
 
-        def fold_seats(seats: Iterable[Seat]) -> Value:
+        def fold_seats(seats: Iterable[ThreadPosition]) -> Value:
             total = phase.variable(identity(combine, dtype), dtype)
             for seat in seats:
                 before = total.get()
@@ -174,11 +174,11 @@ class Rows:
     def _is_even(self) -> bool:
         return self.length % self._team == 0
 
-    def _piece(self, start: Value) -> Iterator[Seat]:
-        with self.phase.loop(start, (start + _LONGEST_SUM).at_most(self._steps)) as step:
-            yield self._at_step(self.phase.name(step, self._steps))
+    def _piece(self, start: Value) -> Iterator[ThreadPosition]:
+        with self.phase.loop(start, (start + _LONGEST_SUM).min(self._steps)) as step:
+            yield self._at_step(self.phase.as_dim(step, self._steps))
 
-    def keep(self, dtype: DType) -> Rows:
+    def keep(self, dtype: DType) -> ReductionLoops:
         return self
 
     def passes(self, reader: Reader) -> tuple[Reader, Reader]:

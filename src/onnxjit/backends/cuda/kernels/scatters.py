@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from onnxjit import ir
 from onnxjit.backends.cuda.kernels.elementwise import write_elements
 from onnxjit.backends.cuda.kernels.phase import Phase
-from onnxjit.backends.cuda.kernels.template import KernelWriter, Machine, template
+from onnxjit.backends.cuda.kernels.template import KernelWriter, LoweringContext, template
 from onnxjit.base.dtypes import BOOL, INT64
 from onnxjit.codegen.llvm.values import Pointer, Value
-from onnxjit.codegen.loops.emitter import Position
+from onnxjit.codegen.loops.emitter import ExprEmitter
 from onnxjit.codegen.loops.expressions import Result
 from onnxjit.codegen.loops.loop_nest import extent
 from onnxjit.codegen.math import elementwise
@@ -29,7 +29,7 @@ _ATOMICS = {"add": ("add", "add"), "maximum": ("umax", "max"), "minimum": ("umin
 
 
 @rule(SCATTER)
-def scatter_all_at_once(tensor: Tensor, machine: Machine) -> Outcome:
+def scatter_all_at_once(tensor: Tensor, machine: LoweringContext) -> Outcome:
     """Otherwise one thread applies, in turn, all the updates that might meet."""
     updates, target, combine = tensor.inputs[1], tensor.attrs["target"], tensor.attrs["combine"]
     pairs = zip(leaves.axis_indices(updates.shape), updates.shape, strict=True)
@@ -100,7 +100,7 @@ def write_scatter(writer: KernelWriter) -> None:
         phase.threads(_count(apart) * dims.minimum(_count(in_turn), 1)) as thread,
         phase.repeat(_count(in_turn)) as turn,
     ):
-        position = Position(phase, _digits(phase, thread, apart) | _digits(phase, turn, in_turn))
+        position = ExprEmitter(phase, _digits(phase, thread, apart) | _digits(phase, turn, in_turn))
         value, pointer = position.value(update), position.pointer(place)
         if is_atomic:
             _join_atomically(pointer, value, combine)
@@ -126,7 +126,7 @@ def _join_atomically(pointer: Pointer, value: Value, combine: str) -> None:
         return
     # The GPU's own atomic addition flushes subnormal numbers, and it has no float extremes.
     expected = phase.variable(value.like(0).as_bits())
-    with phase.forever() as stop_if:
+    with phase.while_true() as stop_if:
         old = expected.get()
         new = elementwise.OPERATIONS[combine](old.bitcast(value.dtype), value).as_bits()
         outcome = phase.code.cmpxchg(address, old.llvm, new.llvm, "monotonic")

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from onnxjit.backends.cuda.kernels.phase import Phase
-from onnxjit.backends.cuda.libraries.cublas import Product
+from onnxjit.backends.cuda.libraries.cublas import GemmProblem
 from onnxjit.backends.cuda.libraries.cudnn import Convolution
 from onnxjit.backends.cuda.options import Options
-from onnxjit.codegen.loops.expressions import Lowering
+from onnxjit.codegen.loops.expressions import ExprBuilder
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim
 from onnxjit.ir.tensor import Primitive, Tensor
@@ -21,7 +21,7 @@ F = TypeVar("F", bound=Callable[..., object])
 
 
 @dataclass(frozen=True)
-class Machine:
+class LoweringContext:
     """What the rules of `CUDA_RULES` receive after the node."""
 
     options: Options
@@ -33,7 +33,7 @@ class Machine:
 class LibraryCall:
     """Work for cuBLAS or cuDNN. It fills the kernel's target."""
 
-    problem: Product | Convolution
+    problem: GemmProblem | Convolution
     operands: tuple[tuple[int, Dim], ...]  # The number of a buffer, and the first element in it.
 
 
@@ -50,7 +50,7 @@ def template(*anchors: Primitive | None) -> Callable[[F], F]:
     return register
 
 
-class KernelWriter(Lowering):
+class KernelWriter(ExprBuilder):
     def __init__(self, kernel: Kernel, alignment: int) -> None:
         """The target's first element lies at a multiple of `alignment` elements."""
         super().__init__(kernel)

@@ -6,7 +6,7 @@ import ctypes
 from ctypes import c_int, c_int64, c_size_t, c_void_p
 from typing import NamedTuple
 
-from onnxjit.backends.cuda.device.memory import ALIGNMENT, Pool
+from onnxjit.backends.cuda.device.memory import ALIGNMENT, MemoryPool
 from onnxjit.backends.cuda.libraries.loading import Library
 from onnxjit.backends.cuda.options import Options
 from onnxjit.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
@@ -33,7 +33,7 @@ CUBLAS = Library(
 _TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 14}
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32F_FAST_TF32 = 68, 70, 77
 _GEMM_DEFAULT = -1
-_LEAST_WORKSPACE, _WORKSPACE, _HOPPER_WORKSPACE = 16 << 10, 4 << 20, 32 << 20
+_MIN_WORKSPACE, _WORKSPACE, _HOPPER_WORKSPACE = 16 << 10, 4 << 20, 32 << 20
 
 
 class Matrices(NamedTuple):
@@ -44,7 +44,7 @@ class Matrices(NamedTuple):
     stride: Dim  # From one matrix to the next.
 
 
-class Product(NamedTuple):
+class GemmProblem(NamedTuple):
     """The result is dense and row-major, and float32 if the operands are narrower."""
 
     dtype: DType
@@ -63,10 +63,10 @@ def one_and_zero(dtype: DType) -> list[object]:
 
 
 class Cublas:
-    def __init__(self, stream: int, pool: Pool, options: Options) -> None:
+    def __init__(self, stream: int, pool: MemoryPool, options: Options) -> None:
         self._uses_tf32 = options.use_tf32
         wanted = _HOPPER_WORKSPACE if pool.device.capability >= (9, 0) else _WORKSPACE
-        affordable = max(_LEAST_WORKSPACE, pool.limit // 16 // ALIGNMENT * ALIGNMENT)
+        affordable = max(_MIN_WORKSPACE, pool.limit // 16 // ALIGNMENT * ALIGNMENT)
         # With its own workspace, cuBLAS allocates nothing inside a graph.
         self._workspace = pool.allocate(min(wanted, affordable))
         self._handle = CUBLAS.create("cublasCreate_v2")
@@ -77,7 +77,7 @@ class Cublas:
             "cublasSetWorkspace_v2", self._handle, self._workspace.address, self._workspace.size
         )
 
-    def multiply(self, product: Product, left: int, right: int, result: int) -> None:
+    def multiply(self, product: GemmProblem, left: int, right: int, result: int) -> None:
         """cuBLAS is column-major, so it gets the transpose: `right.T @ left.T`."""
         dtype, count, rows, columns, depth, *_ = product
         one, zero = one_and_zero(dtype)

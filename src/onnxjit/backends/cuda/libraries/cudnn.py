@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from onnxjit.backends.cuda.device.driver import Device
-from onnxjit.backends.cuda.device.memory import Block
+from onnxjit.backends.cuda.device.memory import DeviceBlock
 from onnxjit.backends.cuda.libraries.cublas import one_and_zero
 from onnxjit.backends.cuda.libraries.loading import Library
 from onnxjit.backends.cuda.options import Options
@@ -49,10 +49,10 @@ _DEFAULT_MATH, _TENSOR_OP_MATH, _FMA_MATH = 0, 1, 3
 # IMPLICIT_PRECOMP_GEMM, IMPLICIT_GEMM and GEMM. The others are FFT and Winograd, which would
 # spread a NaN or an infinity over a tile.
 _ALGORITHMS = (1, 0, 2)
-_MOST_RANKED = 16
+_MAX_RANKED = 16
 _SMALL_WORKSPACE, _LARGE_WORKSPACE = 32 << 20, 512 << 20
-_MOST_ELEMENTS = (1 << 31) - 1
-_MOST_PROBLEMS = 1024
+_MAX_ELEMENTS = (1 << 31) - 1
+_MAX_PROBLEMS = 1024
 
 
 class Ranked(ctypes.Structure):
@@ -88,7 +88,7 @@ class Convolution(NamedTuple):
 
 
 def _ints(values: Sequence[Any]) -> Any:
-    if max(values) > _MOST_ELEMENTS:
+    if max(values) > _MAX_ELEMENTS:
         raise EPFail(f"cuDNN takes no size past 2^31, as in {list(values)}")
     return (c_int * len(values))(*values)
 
@@ -134,7 +134,7 @@ class Cudnn:
         CUDNN.call("cudnnSetStream", self._handle, stream)
         float32_math = _TENSOR_OP_MATH if options.use_tf32 else _FMA_MATH
 
-        @lru_cache(_MOST_PROBLEMS)
+        @lru_cache(_MAX_PROBLEMS)
         def describe(problem: Convolution) -> Descriptors:
             math_type = float32_math if problem.dtype is FLOAT32 else _DEFAULT_MATH
             return Descriptors(problem, math_type, device)
@@ -144,7 +144,7 @@ class Cudnn:
     def prepare(self, problem: Any) -> Pieces:
         """Split the batch of a `Convolution` of known sizes, into what cuDNN can count."""
         [batch, *source], [_, *result] = problem.source, problem.result
-        step = _MOST_ELEMENTS // max(math.prod(source), math.prod(result))
+        step = _MAX_ELEMENTS // max(math.prod(source), math.prod(result))
         if not step:
             raise EPFail(
                 f"cuDNN cannot convolve an image of {source} into {result}: it is too large"
@@ -159,7 +159,7 @@ class Cudnn:
         return pieces
 
     def convolve(
-        self, pieces: Pieces, x: int, weights: int, y: int, reserve: Callable[[int], Block]
+        self, pieces: Pieces, x: int, weights: int, y: int, reserve: Callable[[int], DeviceBlock]
     ) -> None:
         """`reserve` gives a workspace of at least some bytes."""
         for described, x_start, y_start in pieces:
@@ -179,11 +179,11 @@ class Cudnn:
             )
 
     def _choose(
-        self, described: Descriptors, operands: Sequence[int], reserve: Callable[[int], Block]
+        self, described: Descriptors, operands: Sequence[int], reserve: Callable[[int], DeviceBlock]
     ) -> tuple[int, int]:
         sizes = self._affordable(described, reserve)
-        ranked, count = (Ranked * _MOST_RANKED)(), c_int()
-        asked = (_MOST_RANKED, ctypes.byref(count), ranked)
+        ranked, count = (Ranked * _MAX_RANKED)(), c_int()
+        asked = (_MAX_RANKED, ctypes.byref(count), ranked)
         search = self._options.cudnn_conv_algo_search
         if search == "HEURISTIC":
             CUDNN.call(
@@ -203,7 +203,7 @@ class Cudnn:
         return algorithm, sizes[algorithm]
 
     def _affordable(
-        self, described: Descriptors, reserve: Callable[[int], Block]
+        self, described: Descriptors, reserve: Callable[[int], DeviceBlock]
     ) -> dict[int, int]:
         """The algorithms that can run, each with the bytes of its workspace."""
         most = _LARGE_WORKSPACE if self._options.cudnn_conv_use_max_workspace else _SMALL_WORKSPACE

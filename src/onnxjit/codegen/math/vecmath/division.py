@@ -73,11 +73,11 @@ def _float_remainder(a: Value, b: Value) -> Value:
     is_defined = (abs(a) < math.inf) & (divisor > 0)
     remaining = builder.variable(is_defined.select(abs(a), math.nan))
     shrunk = decompose(divisor, 1)[0] * 2.0 ** (1 - mantissa_bits(a) // 2)
-    with builder.forever() as stop_if:
+    with builder.while_true() as stop_if:
         rest = remaining.get()
         stop_if(~(rest >= divisor).any())
         # The divisor times the power of two that leaves one digit of quotient.
-        step = (rest / decompose(rest, 1)[0] * shrunk).at_least(divisor)
+        step = (rest / decompose(rest, 1)[0] * shrunk).max(divisor)
         digit = (rest / step).intrinsic("floor")
         head, tail = halves(step)
         reduced = rest - digit * head - digit * tail

@@ -72,9 +72,9 @@ def exp2(x: Value, *, may_overflow: bool = True) -> Value:
     if fills_avx512(x):
         fraction = avx512("reduce", x, x.builder.constant(_FRACTION_ABOVE_FLOOR, INT32))
         return avx512("scalef", polynomial(fraction, coefficients.EXP2).fma(fraction, 1), x)
-    x = x.at_least(-exponent_bias(x))
+    x = x.max(-exponent_bias(x))
     if may_overflow:
-        x = x.at_most(exponent_bias(x) + 1)
+        x = x.min(exponent_bias(x) + 1)
     whole = x.intrinsic("floor")
     fraction = x - whole
     power = power_of_two(whole + shifter(x))

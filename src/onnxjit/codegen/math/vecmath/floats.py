@@ -32,7 +32,7 @@ def with_sign(magnitude: Value, sign: Value) -> Value:
 
 def clamp(x: Value, low: float, high: float) -> Value:
     """NaN stays."""
-    return x.at_least(low).at_most(high)
+    return x.max(low).min(high)
 
 
 def shifter(x: Value) -> float:

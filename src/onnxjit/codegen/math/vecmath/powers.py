@@ -43,7 +43,7 @@ def power(x: Value, y: Value) -> Value:
         size = _positive_power(abs(x), y)
     size = (y.equals(0) | x.equals(1) | (x.equals(-1) & y.equals(y))).select(1, size)
     is_whole = y.intrinsic("floor").equals(y)
-    is_odd = is_whole & ((y * 0.5).intrinsic("floor") * 2).differs(y)
+    is_odd = is_whole & ((y * 0.5).intrinsic("floor") * 2).not_equals(y)
     signed = is_odd.select(size.intrinsic("copysign", x), size)
     return ((x < 0) & (x > -math.inf) & ~is_whole).select(math.nan, signed)
 
@@ -90,11 +90,11 @@ def _precise_exp(x: Value, error: Value) -> Value:
 def _integer_power(x: Value, y: Value) -> Value:
     builder = x.builder
     is_negative = y < 0
-    result = builder.variable((is_negative & abs(x).differs(1)).select(0, x.like(1)))
+    result = builder.variable((is_negative & abs(x).not_equals(1)).select(0, x.like(1)))
     square, remaining = builder.variable(x), builder.variable(is_negative.select(y & 1, y))
-    with builder.forever() as stop_if:
+    with builder.while_true() as stop_if:
         bits, factor, product = remaining.get(), square.get(), result.get()
-        stop_if(~bits.differs(0).any())
+        stop_if(~bits.not_equals(0).any())
         result.set((bits & 1).equals(0).select(product, product * factor))
         square.set(factor * factor)
         remaining.set(bits >> 1)

@@ -19,13 +19,13 @@ def sigmoid(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     """Within 3 ULP. It is exactly odd, and never beyond 1."""
-    shrunk = expm1_moderate(abs(x).at_most(20) * -2)
+    shrunk = expm1_moderate(abs(x).min(20) * -2)
     return with_sign(shrunk / (shrunk + 2), x)
 
 
 def erf(x: Value) -> Value:
     """Within 5 ULP. It is exactly odd, and never beyond 1."""
-    size = abs(x).at_most(4 if x.dtype is FLOAT32 else 6)
+    size = abs(x).min(4 if x.dtype is FLOAT32 else 6)
     return with_sign(expm1_moderate(polynomial(size, coefficients.ERF) * size), x)
 
 

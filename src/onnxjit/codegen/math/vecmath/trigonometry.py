@@ -63,9 +63,9 @@ def _quarter_turns(x: Value) -> tuple[Value, Value]:
     rests = builder.stack(x.dtype, x.lanes)
     turns.store(shifted.as_bits().convert(turns.dtype))
     rests.store(r.convert(x.dtype))
-    with builder.when((abs(x) >= _HUGE).any()), builder.loop(0, x.lanes) as lane:
+    with builder.if_then((abs(x) >= _HUGE).any()), builder.loop(0, x.lanes) as lane:
         angle = x.lane(lane).convert(FLOAT64)
-        with builder.when((abs(angle) >= _HUGE) & (abs(angle) < math.inf)):
+        with builder.if_then((abs(angle) >= _HUGE) & (abs(angle) < math.inf)):
             count, rest = _huge_quarter_turns(abs(angle))
             turns[lane] = (angle < 0).select(-count, count).convert(turns.dtype)
             rests[lane] = (angle < 0).select(-rest, rest).convert(x.dtype)

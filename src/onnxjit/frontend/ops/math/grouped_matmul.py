@@ -15,7 +15,7 @@ from onnxjit.ir import Tensor
 _KNOWN_GROUP = ir.Check(InvalidArgument, "the index {value} is not one of {limit} groups")
 _TILE_ROWS = 48
 # With fewer picks for each group, tiles would be mostly empty.
-_FEWEST_PICKS = 8
+_MIN_PICKS = 8
 
 
 @op("GroupedMatMul", since=29)
@@ -28,7 +28,7 @@ def grouped_matmul(
     (groups, depth, columns), rows = weights.shape, indices.shape[0]
     x, indices = fitted("the input", x, (rows, depth)), indices.cast(INT64)
     indices = ir.require(indices, is_inside(indices, groups), _KNOWN_GROUP, groups)
-    if indices.size > _FEWEST_PICKS * groups:
+    if indices.size > _MIN_PICKS * groups:
         y = _in_tiles(x, weights, indices, bool(transB))
     else:
         y = (x.reshape((rows, 1, depth, 1)) * ir.take(weights, indices, 0)).sum(2)

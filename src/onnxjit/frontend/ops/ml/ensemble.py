@@ -17,7 +17,7 @@ from onnxjit.ir import Tensor
 from onnxjit.ir.evaluator import evaluate
 from onnxjit.ir.primitives import trees
 
-_MOST_WEIGHTS = 1 << 30
+_MAX_WEIGHTS = 1 << 30
 
 
 class Mode(enum.IntEnum):
@@ -110,7 +110,7 @@ class Ensemble:
             width = 1  # No leaf votes for two targets, as in boosted and in fully grown trees.
         else:
             starts[:] = 0
-        if leaves.count * width > _MOST_WEIGHTS:
+        if leaves.count * width > _MAX_WEIGHTS:
             raise Unsupported(f"{leaves.count} leaves with {width} targets each are too many")
         weights = np.full((len(starts), width), 0 if adds else -np.inf, dtype.numpy)
         combine = np.add if adds else np.maximum

@@ -13,7 +13,7 @@ from onnxjit.frontend.ops.nn.window_geometry import Placing, Sliding, per_axis, 
 from onnxjit.frontend.registry import op
 from onnxjit.ir import Dim, Tensor, dims
 
-_FEWEST_FEATURES = 8
+_MIN_FEATURES = 8
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def conv_transpose(
         axes.append(_Axis(size, taps, stride, dilation, skipped, outputs))
     weights = weights.reshape((group, channels // group, *weights.shape[1:]))
     even = all(a.stride == 1 or (a.dilation == 1 and a.taps % a.stride == 0) for a in axes)
-    planar = dims.hint(group * weights.shape[2]) < _FEWEST_FEATURES and max(sliding.strides) > 1
+    planar = dims.hint(group * weights.shape[2]) < _MIN_FEATURES and max(sliding.strides) > 1
     if even and not planar:
         return with_bias(_by_phases(x, weights, axes), bias)
     return with_bias(_by_overlapping(x, weights, axes, planar=planar), bias)

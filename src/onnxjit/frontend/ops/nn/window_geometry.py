@@ -14,7 +14,7 @@ from onnxjit.ir.primitives.reductions import identity, reduce
 T = TypeVar("T")
 Pads = tuple[tuple[Dim, Dim], ...]
 
-_MOST_SHARED = 9
+_MAX_SHARED = 9
 
 
 def per_axis(name: str, values: Sequence[int], count: int, *, default: int) -> tuple[int, ...]:
@@ -146,7 +146,7 @@ class Sliding:
         axes = range(len(self.kernel))
         # Where windows overlap a lot, going one axis at a time shares work between them.
         shared = dims.product(self.kernel) // dims.product(self.strides)
-        for group in [[axis] for axis in axes] if dims.hint(shared) > _MOST_SHARED else [axes]:
+        for group in [[axis] for axis in axes] if dims.hint(shared) > _MAX_SHARED else [axes]:
             part = self._along(group)
             x = reduce(combine, part.windows(x, identity(combine, x.dtype)), part.places)
         return x

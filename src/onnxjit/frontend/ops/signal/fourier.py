@@ -18,7 +18,7 @@ from onnxjit.frontend.ops.vision.interpolation import total
 from onnxjit.frontend.registry import op
 from onnxjit.ir import Dim, Tensor, dims
 
-_MOST_BUTTERFLIES = 12
+_MAX_BUTTERFLIES = 12
 _LONGEST_DIRECT = 128
 _LARGEST_RADIX = 32
 FORWARD, INVERSE = -1, 1
@@ -106,7 +106,7 @@ def fourier(signal: Tensor, sign: int, *, onesided: bool) -> Tensor:
     *leading, length, parts = signal.shape
     rows, bins = dims.product(leading), length // 2 + 1 if onesided else length
     planar = signal.reshape((rows, length, parts)).transposed
-    if parts == 2 and isinstance(length, int) and length <= _MOST_BUTTERFLIES:
+    if parts == 2 and isinstance(length, int) and length <= _MAX_BUTTERFLIES:
         result = _by_butterflies(planar, sign).slice(2, 0, bins).transposed
     # A one-sided real transform needs a quarter of the matrix, so it stays direct for longer.
     elif length <= _LONGEST_DIRECT * (4 if onesided and isinstance(length, int) else 1):

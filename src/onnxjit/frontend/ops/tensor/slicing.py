@@ -13,7 +13,7 @@ from onnxjit.ir import Dim, Tensor, dims
 from onnxjit.ir.analysis.ratios import truncated
 from onnxjit.ir.dims import hint, same
 from onnxjit.ir.primitives.views import can_supply, hints
-from onnxjit.runtime.abi import LARGEST_SIZE
+from onnxjit.runtime.abi import MAX_SIZE
 
 Widths = Sequence[tuple[Dim, Dim]]
 
@@ -117,7 +117,7 @@ def _slice(
 
 def _position(position: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
     """Count a negative position from the end of an axis, and clamp it."""
-    if isinstance(position, int) and abs(position) > LARGEST_SIZE:
+    if isinstance(position, int) and abs(position) > MAX_SIZE:
         return high if position > 0 else _clamp(low, low, high)
     return _clamp(dims.choose(dims.indicator(position), position, position + size), low, high)
 

@@ -24,7 +24,7 @@ from onnxjit.ir import Dim, Tensor, dims
 from onnxjit.ir.analysis.shape_values import read_ratios
 from onnxjit.ir.primitives import views
 
-_MOST_REPEATS = 1024
+_MAX_REPEATS = 1024
 
 
 @dataclass(frozen=True)
@@ -226,7 +226,7 @@ class Resize:
     def _repeats(self, s: Stretch) -> int:
         """How often each element appears, if that is all the stretch does. Otherwise 0."""
         count = dims.hint(s.up) // dims.hint(s.down)
-        is_whole = 1 < count <= _MOST_REPEATS and s.new == s.old * count and s.up == s.down * count
+        is_whole = 1 < count <= _MAX_REPEATS and s.new == s.old * count and s.up == s.down * count
         if not is_whole or self.transformation in ("align_corners", "tf_crop_and_resize"):
             return 0
         # The other transformations treat every element alike, so one speaks for all.

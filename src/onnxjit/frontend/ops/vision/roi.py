@@ -30,7 +30,7 @@ from onnxjit.ir.primitives import views
 # Reads the region's image at row-major offsets.
 Reader = Callable[[Tensor], Tensor]
 
-_MOST_SAMPLES = 1 << 12
+_MAX_SAMPLES = 1 << 12
 _IMAGE_IN_BATCH = ir.Check(InvalidArgument, "the image {value} is outside a batch of {limit}")
 _FEW_SAMPLES = ir.Check(InvalidArgument, "a bin is {value} samples wide, and the limit is {limit}")
 
@@ -115,8 +115,8 @@ def roi_align(
     counts = ir.full(steps.shape, sampling_ratio, INT64)
     if not sampling_ratio:
         counts = ir.ceil(steps).cast(INT64)
-        counts = ir.require(counts, counts <= _MOST_SAMPLES, _FEW_SAMPLES, _MOST_SAMPLES)
-        counts = ir.where(is_inside(counts, _MOST_SAMPLES + 1), counts, 0)
+        counts = ir.require(counts, counts <= _MAX_SAMPLES, _FEW_SAMPLES, _MAX_SAMPLES)
+        counts = ir.where(is_inside(counts, _MAX_SAMPLES + 1), counts, 0)
 
     def pool(number: Tensor, read: Reader) -> Tensor:
         start, step, count = (

@@ -11,7 +11,7 @@ from onnxjit.ir.primitives.linalg import ScoreStep
 from onnxjit.ir.tensor import node
 from onnxjit.passes.rewrite.engine import Declined, Outcome, rule
 
-_MOST_STEPS = 8
+_MAX_STEPS = 8
 
 
 @rule(linalg.MATMUL)
@@ -27,7 +27,7 @@ def recognize_attention(tensor: Tensor) -> Outcome:
         return None
     if weights.attrs["axes"] != (weights.rank - 1,) or tensor.dtype is not FLOAT32:
         return Declined("the softmax is not over the keys, in float32")
-    chain = _find_scores(weights.inputs[0], _MOST_STEPS)
+    chain = _find_scores(weights.inputs[0], _MAX_STEPS)
     if chain is None:
         return Declined("the softmax does not follow a product through element-wise steps")
     shape = tensor.inputs[0].shape

@@ -7,7 +7,7 @@ from onnxjit.ir import Tensor
 from onnxjit.ir.primitives import casts, elementwise, linalg, reductions, views
 from onnxjit.passes.rewrite.engine import Outcome, rule
 
-_MOST_NODES = 16
+_MAX_NODES = 16
 
 
 @rule(linalg.MATMUL)
@@ -16,7 +16,7 @@ def skip_rounding_within_attention(tensor: Tensor) -> Outcome:
     weights, value = tensor.inputs
     if weights.op is not casts.CAST or weights.dtype is not FLOAT32:
         return None
-    exact = _unrounded(weights, _MOST_NODES, past_softmax=False)
+    exact = _unrounded(weights, _MAX_NODES, past_softmax=False)
     return None if exact is None else tensor.with_inputs([exact, value])
 
 

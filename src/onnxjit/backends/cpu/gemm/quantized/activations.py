@@ -15,10 +15,10 @@ from onnxjit.codegen.isa.target import Target
 from onnxjit.codegen.llvm.builder import Address, Builder, Module
 from onnxjit.codegen.llvm.shuffles import transpose
 from onnxjit.codegen.llvm.values import Value
-from onnxjit.codegen.loops.emitter import Position, Step
+from onnxjit.codegen.loops.emitter import ExprEmitter, VectorChunk
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.dims import Symbol
-from onnxjit.ir.primitives.quantized import LEAST_STEP, ROUNDED_STEPS
+from onnxjit.ir.primitives.quantized import MIN_STEP, ROUNDED_STEPS
 from onnxjit.ir.tensor import Primitive, Role, node
 from onnxjit.passes.schedule.layout import fresh_index
 
@@ -34,7 +34,7 @@ SIGNS = -0x7F7F7F80  # The highest bit of each byte.
 ROUND_RUNS = Primitive("round_runs", Role.ANCHOR, takes_epilogue=False)
 
 
-class Note(IntEnum):
+class GroupField(IntEnum):
     """What follows the codes of a run."""
 
     STEP = 0  # A float.
@@ -45,18 +45,18 @@ class Note(IntEnum):
     PAIRED_START = 3  # The same, less the products of the codes that are paired.
 
 
-def run_words(run: int) -> int:
-    return run // 4 + len(Note)
+def group_words(run: int) -> int:
+    return run // 4 + len(GroupField)
 
 
 def can_pair(bits: int, target: Target) -> bool:
     """Whether it pays to multiply each even word together with the next."""
-    return bits <= 4 and target.has_adders and dot.has_byte_dot(target)
+    return bits <= 4 and target.has_separate_fadd_pipes and dot.has_byte_dot(target)
 
 
-def round_runs(x: Tensor, run: int, bits: int, weight_zero: int | None) -> Tensor:
+def quantize_activations(x: Tensor, run: int, bits: int, weight_zero: int | None) -> Tensor:
     rows, runs = x.shape[0], x.shape[1] // run
-    shape = (runs, rows, run_words(run))
+    shape = (runs, rows, group_words(run))
     rounder = _Rounder(run, bits, weight_zero)
     return node(ROUND_RUNS, [x.reshape((rows, runs, run))], INT32, shape, rounder=rounder)
 
@@ -70,19 +70,19 @@ def write_rounded_runs(writer: KernelWriter) -> None:
     rounder = writer.use(writer.anchor.attrs["rounder"])
     with writer.phase() as phase, phase.tasks(dims.ceildiv(count, lanes), x.size // 2) as task:
         values, words = phase.stack(FLOAT32, lanes * run), phase.stack(INT32, lanes * 16)
-        present = phase.settle(dims.minimum(lanes, count - task * lanes))
+        present = phase.materialize(dims.minimum(lanes, count - task * lanes))
 
-        def position(number: dims.Dim) -> Position:
-            digits = phase.split(phase.settle(task * lanes + number), x.shape[1::-1])
-            return Position.of(phase, index[::-1], digits)
+        def position(number: dims.Dim) -> ExprEmitter:
+            digits = phase.split(phase.materialize(task * lanes + number), x.shape[1::-1])
+            return ExprEmitter.of(phase, index[::-1], digits)
 
         with phase.repeat(present) as number:
             at = position(number)
             for start in range(0, run, lanes):
-                value = at.along(place, Step(start, lanes)).value(element)
+                value = at.along(place, VectorChunk(start, lanes)).value(element)
                 (values + (number * run + start)).store(value.splat(lanes))
         phase.call(rounder, None, values, words)
-        first, length = position(0).pointer(target), run_words(run)
+        first, length = position(0).pointer(target), group_words(run)
         with phase.repeat(present) as number:
             (first + number * length).store((words + number * 16).load(length))
 
@@ -115,13 +115,13 @@ class _Rounder:
 
     def _words(self, values: list[Value]) -> list[Value]:
         # Compared as integers, a NaN is an extreme, and so reaches the result through the step.
-        above = _largest([x.as_bits() for x in values]).at_least(0).bitcast(FLOAT32)
-        lowest = _largest([x.bitcast(UINT32) for x in values]).at_least(1 << 31)
+        above = _largest([x.as_bits() for x in values]).max(0).bitcast(FLOAT32)
+        lowest = _largest([x.bitcast(UINT32) for x in values]).max(1 << 31)
         below = -lowest.bitcast(FLOAT32)
-        step = (below / ROUNDED_STEPS + above / ROUNDED_STEPS).at_least(LEAST_STEP)
+        step = (below / ROUNDED_STEPS + above / ROUNDED_STEPS).max(MIN_STEP)
         inverse = 1 / step
         rounded_zero = below.fma(inverse, ROUNDER)
-        codes = [x.fma(inverse, rounded_zero).at_most(ROUNDER + ROUNDED_STEPS) for x in values]
+        codes = [x.fma(inverse, rounded_zero).min(ROUNDER + ROUNDED_STEPS) for x in values]
         # They go in the order in which masks take the weights out of a word.
         planes = 8 // self.bits
         words = [
@@ -147,7 +147,7 @@ class _Rounder:
 
 def _largest(values: list[Value]) -> Value:
     half = len(values) // 2
-    return _largest(values[:half]).at_least(_largest(values[half:])) if half else values[0]
+    return _largest(values[:half]).max(_largest(values[half:])) if half else values[0]
 
 
 def _joined(rounded: list[Value]) -> Value:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from onnxjit import ir
-from onnxjit.backends.cpu.gemm.quantized.activations import round_runs
-from onnxjit.backends.cpu.gemm.quantized.integer_kernel import RoundedKernel
+from onnxjit.backends.cpu.gemm.quantized.activations import quantize_activations
+from onnxjit.backends.cpu.gemm.quantized.integer_kernel import IntegerKernel
 from onnxjit.backends.cpu.gemm.quantized.micro_kernel import (
     VECTORS,
     BlockFormat,
@@ -15,10 +15,10 @@ from onnxjit.backends.cpu.gemm.quantized.micro_kernel import (
     fetch_start,
 )
 from onnxjit.backends.cpu.gemm.rules import addressable, part
-from onnxjit.backends.cpu.template import KernelWriter, Machine, Phase, template
+from onnxjit.backends.cpu.template import KernelWriter, LoweringContext, Phase, template
 from onnxjit.base.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32
 from onnxjit.codegen.llvm.values import Pointer
-from onnxjit.codegen.loops.emitter import Position, steps
+from onnxjit.codegen.loops.emitter import ExprEmitter, vector_chunks
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.dims import Dim, Symbol
 from onnxjit.ir.evaluator import evaluate
@@ -30,11 +30,11 @@ from onnxjit.passes.schedule.layout import fresh_index, strides
 _BLOCK_ROWS = 128
 
 # The left side; then words, scales and perhaps zero points, each with [panels, ..., width].
-BLOCK_PRODUCT = Primitive("block_product", Role.ANCHOR, in_memory=(0, 1, 2, 3))
+QUANTIZED_GEMM = Primitive("block_product", Role.ANCHOR, in_memory=(0, 1, 2, 3))
 
 
 @rule(quantized.BLOCK_MATMUL)
-def pack_blocks(tensor: Tensor, machine: Machine) -> Outcome:
+def pack_blocks(tensor: Tensor, machine: LoweringContext) -> Outcome:
     left, packed, scales, zero_points = tensor.inputs
     depth, bits = left.shape[1], tensor.attrs["bits"]
     if depth == 0 or tensor.size == 0:
@@ -46,12 +46,14 @@ def pack_blocks(tensor: Tensor, machine: Machine) -> Outcome:
     zeros = zero_points.dtype if zero is None else zero
     form = BlockFormat(bits, block, run, scales.dtype, zeros)
     left = (
-        round_runs(left, run, bits, zero) if rounded else addressable(left, 2, machine, dense=True)
+        quantize_activations(left, run, bits, zero)
+        if rounded
+        else addressable(left, 2, machine, dense=True)
     )
     words = packed.reshape((packed.shape[0], depth * bits // 32, 4))
     weights = [words, scales, *([zero_points] if zero is None else [])]
     inputs = [left, *(_in_panels(x, width) for x in weights)]
-    return node(BLOCK_PRODUCT, inputs, FLOAT32, tensor.shape, format=form, rounded=rounded)
+    return node(QUANTIZED_GEMM, inputs, FLOAT32, tensor.shape, format=form, rounded=rounded)
 
 
 def _common_value(zero_points: Tensor) -> int | None:
@@ -80,7 +82,7 @@ def _in_panels(x: Tensor, width: int) -> Tensor:
     return views.store(padded.reshape((panels, width, *rest)).move_axis(1, 2))
 
 
-@template(BLOCK_PRODUCT)
+@template(QUANTIZED_GEMM)
 class _BlockProduct:
     """A task is one panel for one block of rows."""
 
@@ -114,27 +116,29 @@ class _BlockProduct:
         sums, is_first = phase.memory(FLOAT32, _BLOCK_ROWS * self.width), phase.variable(True, BOOL)
         with phase.tasks(blocks * self.panels, work) as task:
             block, panel = phase.split(task, (blocks, self.panels))
-            top, at = block * _BLOCK_ROWS, Position(phase, {self.panel: panel})
-            count = phase.settle(self.rows if blocks == 1 else part(self.rows, _BLOCK_ROWS, top))
-            with phase.when(is_first.get()):
+            top, at = block * _BLOCK_ROWS, ExprEmitter(phase, {self.panel: panel})
+            count = phase.materialize(
+                self.rows if blocks == 1 else part(self.rows, _BLOCK_ROWS, top)
+            )
+            with phase.if_then(is_first.get()):
                 fetch_start(*map(at.pointer, self.weights[:2]))
                 is_first.set(False)
             self._multiply(phase, at.at({self.row: top}), count, sums)
             with phase.repeat(count) as row:
-                in_row = at.at({self.row: phase.settle(top + row, self.rows)})
+                in_row = at.at({self.row: phase.materialize(top + row, self.rows)})
                 self._write(phase, in_row, panel * self.width, sums + row * self.width)
 
-    def _multiply(self, phase: Phase, at: Position, count: Dim, sums: Pointer) -> None:
+    def _multiply(self, phase: Phase, at: ExprEmitter, count: Dim, sums: Pointer) -> None:
         words, scales, *zeros = map(at.pointer, self.weights)
         left = at.pointer(self.left), self.left_stride, count
         arguments = (*left, self.runs, sums, words, scales, *(zeros or [words]))
         for fewest, most, kernel in self._kernels():
-            with phase.when((phase.index(count) >= fewest) & (phase.index(count) <= most)):
+            with phase.if_then((phase.index(count) >= fewest) & (phase.index(count) <= most)):
                 phase.call(self.writer.use(kernel), None, *arguments)
 
     def _kernels(self) -> list[tuple[int, int, BlockKernel]]:
         """With the fewest and the most rows that each takes."""
-        kind = RoundedKernel if self.is_rounded else FloatKernel
+        kind = IntegerKernel if self.is_rounded else FloatKernel
         heights = kind.all_heights(self.writer.target)
         if isinstance(self.rows, int):
             rests = [self.rows, *(self.rows % height for height in heights)]
@@ -145,7 +149,7 @@ class _BlockProduct:
         single, general = (kind(self.format, tuple(each)) for each in ([1], heights))
         return [(1, 1, single), (2, _BLOCK_ROWS, general)]
 
-    def _write(self, phase: Phase, at: Position, start: Dim, sums: Pointer) -> None:
+    def _write(self, phase: Phase, at: ExprEmitter, start: Dim, sums: Pointer) -> None:
         lanes = self.width // VECTORS
-        for step in steps(phase, part(self.columns, self.width, start), lanes):
+        for step in vector_chunks(phase, part(self.columns, self.width, start), lanes):
             at.along(self.column, step, start).write(self.result, (sums + step.start).load(lanes))

@@ -14,11 +14,16 @@ from onnxjit.backends.cpu.gemm.quantized.activations import (
     PAIR_BIAS,
     ROUNDER,
     SIGNS,
-    Note,
+    GroupField,
     can_pair,
-    run_words,
+    group_words,
 )
-from onnxjit.backends.cpu.gemm.quantized.micro_kernel import VECTORS, BlockKernel, Run, accumulate
+from onnxjit.backends.cpu.gemm.quantized.micro_kernel import (
+    VECTORS,
+    BlockKernel,
+    WeightGroup,
+    accumulate,
+)
 from onnxjit.base.dtypes import FLOAT32, INT8, INT16, INT32
 from onnxjit.codegen.isa import dot
 from onnxjit.codegen.isa.target import Target
@@ -26,7 +31,7 @@ from onnxjit.codegen.llvm.values import Pointer, Value
 
 
 @dataclass(frozen=True)
-class RoundedKernel(BlockKernel):
+class IntegerKernel(BlockKernel):
     """The left side is rounded runs, and `stride` leads from one run of a row to the next."""
 
     @staticmethod
@@ -42,11 +47,11 @@ class RoundedKernel(BlockKernel):
         tile: Pointer,
         panel: list[Pointer],
     ) -> None:
-        form, code, words = self.format, rows.builder, run_words(self.format.run)
+        form, code, words = self.format, rows.builder, group_words(self.format.run)
         # For a single row, pairing costs more to prepare than it saves.
         paired = self.heights[0] > 1 and can_pair(form.bits, code.target)
         with code.loop(0, runs) as number:
-            run = Run(form, number, panel)
+            run = WeightGroup(form, number, panel)
             run.fetch_ahead()
             weights, first = _Weights(run, paired), left + number * stride
             for top, height in self.groups(rows):
@@ -57,7 +62,7 @@ class RoundedKernel(BlockKernel):
 class _Weights:
     """A run, unpacked. Lists have an entry for each vector of the panel's width."""
 
-    def __init__(self, run: Run, paired: bool) -> None:
+    def __init__(self, run: WeightGroup, paired: bool) -> None:
         form, self.lanes, self.paired = run.form, run.lanes, paired
         self.largest = (1 << form.bits) - 1
         self.words = [
@@ -103,7 +108,7 @@ class _Weights:
                     for b0, total in zip(weights, totals, strict=True):
                         total.add(b0, four)
         for row, (left, totals) in enumerate(zip(lefts, sums, strict=True)):
-            step = left.cast(FLOAT32)[notes + Note.STEP]
+            step = left.cast(FLOAT32)[notes + GroupField.STEP]
             for vector, total in enumerate(totals):
                 accumulate(tile, row, vector, self._scaled(total.total(), vector), step)
 
@@ -114,8 +119,8 @@ class _Weights:
         return (real - ROUNDER) * scale
 
     def _start(self, notes: Pointer) -> list[dot.ByteSum]:
-        factors = notes[int(Note.FACTORS)].splat(self.lanes).bitcast(INT16)
-        first = notes[int(Note.PAIRED_START if self.paired else Note.START)]
+        factors = notes[int(GroupField.FACTORS)].splat(self.lanes).bitcast(INT16)
+        first = notes[int(GroupField.PAIRED_START if self.paired else GroupField.START)]
         starts = [first - x for x in self.pairs] if self.pairs else [first] * VECTORS
         return [
             dot.ByteSum(start + dot.pair_dot(factors, terms, wide=True), self.largest)

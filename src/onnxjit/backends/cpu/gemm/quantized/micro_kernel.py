@@ -43,7 +43,7 @@ class BlockFormat:
         return 2.0 ** -(self.bits + 4)
 
 
-class Run:
+class WeightGroup:
     """One run of a panel. Each method gives a value for each vector of the panel's width."""
 
     def __init__(self, form: BlockFormat, number: Value, panel: list[Pointer]) -> None:
@@ -177,13 +177,13 @@ class FloatKernel(BlockKernel):
     ) -> None:
         for top, height in self.groups(rows):
             with rows.builder.loop(0, runs) as number:
-                run = Run(self.format, number, panel)
+                run = WeightGroup(self.format, number, panel)
                 run.fetch_ahead()
                 first = left.cast(FLOAT32) + top * stride
                 lefts = [first + stride * row + number * self.format.run for row in range(height)]
                 self._multiply_run(lefts, run, tile + top * (VECTORS * run.lanes))
 
-    def _multiply_run(self, lefts: list[Pointer], run: Run, tile: Pointer) -> None:
+    def _multiply_run(self, lefts: list[Pointer], run: WeightGroup, tile: Pointer) -> None:
         form, start = self.format, run.code.constant(0, FLOAT32, run.lanes)
         # A few rows take turns among several sums, so as not to wait for each addition.
         turns = max(1, run.code.target.registers // 8 // len(lefts))
