@@ -29,7 +29,7 @@ MIXTURE = parse(
 )
 # What generated code may call. Anything else would be missing on some machine.
 LIBRARY = re.compile(
-    r"memcpy|memset|clock_gettime|sched_yield|_?Py.*|onnxjit_.*|(multiply|winograd)_.*"
+    r"pthread_.*|memcpy|memset|clock_gettime|sched_yield|_?Py.*|onnxjit_.*|(multiply|winograd)_.*"
 )
 
 
