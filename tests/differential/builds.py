@@ -4,7 +4,7 @@ import os
 import random
 import tempfile
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from unittest import mock
 
 import onnxjit
@@ -53,7 +53,7 @@ class Build:
             settings["ONNXJIT_CACHE_FROM_MEMORY"] = "1"
             stack.enter_context(mock.patch.dict(os.environ, settings))
             if self.paired:
-                target = replace(targets.current(), pairing_pays=True)
+                target = targets.current().tuned(pairing_pays=True)
                 stack.enter_context(mock.patch.object(targets, "current", lambda: target))
             if self.guarded:
                 stack.enter_context(guard_pages())

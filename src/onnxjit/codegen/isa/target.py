@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Any
 
 import llvmlite.binding as llvm
 
+from onnxjit.base import processor_caches
 from onnxjit.base.dtypes import DType
 from onnxjit.base.errors import InvalidArgument
+from onnxjit.codegen.isa.tuning import Tuning, tuning_for
 
 
 @dataclass(frozen=True)
@@ -20,9 +23,8 @@ class Target:
     features: frozenset[str]  # In LLVM's spelling.
     vector_bytes: int
     registers: int
-    # Whether vector additions have pipelines of their own, as many as multiply-adds have.
+    tuning: Tuning = field(default_factory=Tuning)
     has_separate_fadd_pipes: bool = False
-    # Whether float products were measured to gain a tenth from using those. On Zen 3 they do not.
     pairing_pays: bool = False
 
     @property
@@ -38,8 +40,17 @@ class Target:
     def has_fma(self) -> bool:
         return "fma" in self.features or not self.is_x86
 
+    @property
+    def has_bfloat16_dot(self) -> bool:
+        return "avx512bf16" in self.features
+
     def lanes(self, dtype: DType) -> int:
         return max(1, self.vector_bytes // dtype.itemsize)
+
+    def tuned(self, **changes: Any) -> Target:
+        """This target, with other values for some fields of its tuning."""
+        pays = changes.get("pairing_pays", self.pairing_pays)
+        return replace(self, tuning=replace(self.tuning, **changes), pairing_pays=pays)
 
 
 _AVX2 = frozenset({"sse4.2", "avx", "avx2", "fma", "f16c", "bmi2"})
@@ -50,8 +61,6 @@ _X86_LEVELS = {
     "avx2": ("x86-64-v3", _AVX2, 32, 16),
     "sse": ("x86-64-v2", frozenset({"sse4.2"}), 16, 16),
 }
-_WITH_ADDERS = ("znver3", "znver4", "znver5", "znver6")
-_PAIRING_PAYS = {("znver5", "avx512")}
 NEON = Target("neon", "aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}), 16, 32)
 
 
@@ -60,14 +69,17 @@ def runnable() -> dict[str, Target]:
     """The targets that this machine can run, best first."""
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
     features = frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
+    caches = processor_caches.cache_sizes()
     if not triple.startswith("x86_64"):
-        return {"neon": Target("neon", triple, cpu, features, NEON.vector_bytes, NEON.registers)}
+        tuning = tuning_for(cpu, "neon", caches)
+        return {"neon": replace(NEON, triple=triple, cpu=cpu, features=features, tuning=tuning)}
     found: dict[str, Target] = {}
     for name, (generic, needed, width, registers) in _X86_LEVELS.items():
         if needed <= features:
             model, offered = (generic, needed) if found else (cpu, features)
-            tuning = cpu in _WITH_ADDERS, (cpu, name) in _PAIRING_PAYS
-            found[name] = Target(name, triple, model, offered, width, registers, *tuning)
+            tuning = tuning_for(cpu, name, caches)
+            facts = tuning.has_separate_fadd_pipes, tuning.pairing_pays
+            found[name] = Target(name, triple, model, offered, width, registers, tuning, *facts)
     return found
 
 
