@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from onnxjit.base import llvmlite_private
 from onnxjit.base.dtypes import INT8, INT16, INT32, UINT16
 from onnxjit.codegen.isa.target import Target
 from onnxjit.codegen.llvm.values import Value
@@ -32,8 +33,7 @@ def byte_dot(total: Value, unsigned: Value, signed: Value) -> Value:
 
 def bfloat_dot(total: Value, left: Value, right: Value) -> Value:
     """Add to each float32 lane of `total` the two products of that lane's bfloat16 halves."""
-    # llvmlite has no bfloat type. LLVM upgrades this older form, which takes int32 lanes.
-    name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.lanes}"
+    name = llvmlite_private.bfloat16_dot_intrinsic(32 * total.lanes)
     return total.builder.compute(name, total.dtype, total.lanes, total, left, right)
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from llvmlite import ir
-
+from onnxjit.base import llvmlite_private
 from onnxjit.base.dtypes import BOOL, INT64
 from onnxjit.codegen.llvm.values import Number, Pointer, Value, llvm_type
 
@@ -17,10 +16,7 @@ def load(cell: Pointer) -> Value:
 def store(cell: Pointer, number: Number) -> None:
     builder = cell.raw.builder
     value = builder.value(number).llvm
-    # IRBuilder.store_atomic does not take opaque pointers.
-    builder.code._insert(
-        ir.StoreAtomicInstr(builder.code.block, value, cell.raw.llvm, "release", 8)
-    )
+    llvmlite_private.store_atomic(builder.code, value, cell.raw.llvm, "release", 8)
 
 
 def fetch_add(cell: Pointer, number: Number) -> Value:

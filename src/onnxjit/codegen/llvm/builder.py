@@ -14,6 +14,7 @@ from typing import Any, Self, TypeVar
 
 from llvmlite import ir
 
+from onnxjit.base import llvmlite_private
 from onnxjit.base.dtypes import BOOL, INT64, UINT64, DType
 from onnxjit.codegen.isa.target import Target
 from onnxjit.codegen.llvm.values import POINTER, Number, Pointer, Value, is_real, llvm_type
@@ -83,8 +84,8 @@ class Builder:
         types = [POINTER if isinstance(p, Address) else llvm_type(p) for p in parameters]
         self.function = module.declare(name, llvm_type(result) if result else ir.VoidType(), types)
         self.function.attributes.add("nounwind")
-        # llvmlite knows no string attributes. Without this one, LLVM splits 512-bit vectors.
-        set.add(self.function.attributes, '"min-legal-vector-width"="512"')
+        # Without this, LLVM splits 512-bit vectors.
+        llvmlite_private.add_attributes(self.function, '"min-legal-vector-width"="512"')
         self._prologue = ir.IRBuilder(self.function.append_basic_block())
         self._scopes = [_Scope(ir.IRBuilder(self.function.append_basic_block()), 0)]
         self._known: dict[Hashable, Value] = {}
@@ -143,9 +144,7 @@ class Builder:
         if key not in self._known:
             llvm = _literal(number, dtype)
             if lanes > 1:
-                # The constructor would take the text for one lane, so set the type afterwards.
-                llvm = ir.FormattedConstant(llvm.type, f"splat ({llvm})")
-                llvm.type = llvm_type(dtype, lanes)
+                llvm = llvmlite_private.splat_constant(llvm, llvm_type(dtype, lanes))
             self._known[key] = Value(self, llvm, dtype, lanes, 0)
             self._known[key].literal = number
         return self._known[key]

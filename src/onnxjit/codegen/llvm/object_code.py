@@ -13,17 +13,13 @@ from typing import Any
 import llvmlite.binding as llvm
 import xxhash
 
+from onnxjit.base.llvmlite_private import ModulePassManager
 from onnxjit.codegen.isa.target import Target
 from onnxjit.codegen.llvm.builder import Module
 from onnxjit.passes.dump import Dump
 
 _CACHED_BYTES = 4 << 20
 _lock = threading.Lock()
-
-
-class _Passes(llvm.ModulePassManager):  # type: ignore[misc]
-    # In llvmlite's own class, the empty method of its first base hides this one.
-    _dispose = llvm.NewPassManager._dispose
 
 
 @dataclass(frozen=True)
@@ -92,7 +88,7 @@ def _optimized(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
         parsed.data_layout = str(machine.target_data)
         parsed.verify()
         builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
-        with builder, _Passes() as passes:
+        with builder, ModulePassManager() as passes:
             passes.add_sroa_pass()
             passes.add_instruction_combine_pass()
             passes.add_simplify_cfg_pass()
