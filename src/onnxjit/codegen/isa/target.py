@@ -44,6 +44,16 @@ class Target:
     def has_bfloat16_dot(self) -> bool:
         return "avx512bf16" in self.features
 
+    @property
+    def converts_float16(self) -> bool:
+        """Whether an instruction converts between float16 and float32."""
+        return "f16c" in self.features or not self.is_x86
+
+    @property
+    def converts_int64_vectors(self) -> bool:
+        """Whether an instruction converts between vectors of int64 and of float64."""
+        return "avx512dq" in self.features or not self.is_x86
+
     def lanes(self, dtype: DType) -> int:
         return max(1, self.vector_bytes // dtype.itemsize)
 
@@ -52,6 +62,9 @@ class Target:
         pays = changes.get("pairing_pays", self.pairing_pays)
         return replace(self, tuning=replace(self.tuning, **changes), pairing_pays=pays)
 
+
+# For every function. Without it, LLVM splits 512-bit vectors on x86. Other targets ignore it.
+FULL_WIDTH_VECTORS = '"min-legal-vector-width"="512"'
 
 _AVX2 = frozenset({"sse4.2", "avx", "avx2", "fma", "f16c", "bmi2"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd"}

@@ -16,7 +16,7 @@ from llvmlite import ir
 
 from onnxjit.base import llvmlite_private
 from onnxjit.base.dtypes import BOOL, INT64, UINT64, DType
-from onnxjit.codegen.isa.target import Target
+from onnxjit.codegen.isa.target import FULL_WIDTH_VECTORS, Target
 from onnxjit.codegen.llvm.values import POINTER, Number, Pointer, Value, is_real, llvm_type
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Atom, Dim, Expression, Symbol
@@ -84,8 +84,7 @@ class Builder:
         types = [POINTER if isinstance(p, Address) else llvm_type(p) for p in parameters]
         self.function = module.declare(name, llvm_type(result) if result else ir.VoidType(), types)
         self.function.attributes.add("nounwind")
-        # Without this, LLVM splits 512-bit vectors.
-        llvmlite_private.add_attributes(self.function, '"min-legal-vector-width"="512"')
+        llvmlite_private.add_attributes(self.function, FULL_WIDTH_VECTORS)
         self._prologue = ir.IRBuilder(self.function.append_basic_block())
         self._scopes = [_Scope(ir.IRBuilder(self.function.append_basic_block()), 0)]
         self._known: dict[Hashable, Value] = {}

@@ -46,8 +46,7 @@ def _widen_integer(x: Value) -> Value:
 
 
 def _is_native(x: Value, dtype: DType) -> bool:
-    target = x.builder.target
-    return dtype is FLOAT16 and ("f16c" in target.features or not target.is_x86)
+    return dtype is FLOAT16 and x.builder.target.converts_float16
 
 
 def _through_half(x: Value, dtype: DType) -> Value:

@@ -45,7 +45,7 @@ def _divide_safely(a: Value, b: Value) -> tuple[Value, Value]:
     if is_vector and dtype.bits < 64:
         real, whole = (FLOAT32, INT32) if dtype.bits < 32 else (FLOAT64, dtype)
         quotient = (a.convert(real) / b.convert(real)).convert(whole).convert(dtype)
-    elif is_vector and ("avx512dq" in target.features or not target.is_x86):
+    elif is_vector and target.converts_int64_vectors:
         quotient, rest = _divide_unsigned(abs(a).bitcast(UINT64), abs(b).bitcast(UINT64))
         if dtype is UINT64:
             return quotient, rest

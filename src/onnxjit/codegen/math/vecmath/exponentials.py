@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import math
 
-from onnxjit.base.dtypes import FLOAT32, FLOAT64, INT32
+from onnxjit.base.dtypes import FLOAT32, FLOAT64
+from onnxjit.codegen.isa import avx512
 from onnxjit.codegen.llvm.values import Value
 from onnxjit.codegen.math.vecmath import coefficients
 from onnxjit.codegen.math.vecmath.floats import (
-    avx512,
     clamp,
     decompose,
     exponent_bias,
-    fills_avx512,
     mantissa_bits,
     polynomial,
     power_of_two,
@@ -26,7 +25,6 @@ LN2 = {
     FLOAT32: (0.693145751953125, 1.4286068203094173e-06),
     FLOAT64: (0.6931471803691238, 1.9082149292705877e-10),
 }
-_FRACTION_ABOVE_FLOOR = 0b1001  # For vreduce: round down, and raise no exception.
 
 
 def exponent_range(x: Value) -> tuple[float, float]:
@@ -69,9 +67,9 @@ def expm1_moderate(x: Value) -> Value:
 
 def exp2(x: Value, *, may_overflow: bool = True) -> Value:
     """2^x within 3 ULP, in the fewest instructions. A subnormal result may come out as 0."""
-    if fills_avx512(x):
-        fraction = avx512("reduce", x, x.builder.constant(_FRACTION_ABOVE_FLOOR, INT32))
-        return avx512("scalef", polynomial(fraction, coefficients.EXP2).fma(fraction, 1), x)
+    if avx512.fills_register(x):
+        fraction = avx512.fraction(x)
+        return avx512.scale(polynomial(fraction, coefficients.EXP2).fma(fraction, 1), x)
     x = x.max(-exponent_bias(x))
     if may_overflow:
         x = x.min(exponent_bias(x) + 1)
@@ -88,7 +86,9 @@ def exp_not_positive(x: Value) -> Value:
     """
     exponent = x * LOG2_E
     result = exp2(exponent, may_overflow=False)
-    return (exponent < 1 - exponent_bias(x)).select(0, result) if fills_avx512(x) else result
+    if avx512.fills_register(x):
+        return (exponent < 1 - exponent_bias(x)).select(0, result)
+    return result
 
 
 def with_special_logarithms(x: Value, logarithm: Value) -> Value:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from onnxjit.base.dtypes import FLOAT32, INT32, DType, integer
+from onnxjit.base.dtypes import FLOAT32, INT32, DType
+from onnxjit.codegen.isa import avx512
 from onnxjit.codegen.llvm.values import Value
 
 Coefficients = Mapping[DType, Sequence[float]]
@@ -48,24 +49,10 @@ def power_of_two(shifted: Value) -> Value:
     return (shifted.as_bits() << mantissa_bits(shifted)).bitcast(shifted.dtype)
 
 
-def fills_avx512(x: Value) -> bool:
-    return "avx512dq" in x.builder.target.features and x.lanes * x.dtype.itemsize == 64
-
-
-def avx512(name: str, x: Value, operand: Value) -> Value:
-    """Call an AVX-512 instruction of two operands, on all lanes and in the usual rounding mode."""
-    builder = x.builder
-    every_lane = builder.constant(-1, integer(x.lanes, signed=True))
-    full_name = f"llvm.x86.avx512.mask.{name}.{'ps' if x.dtype is FLOAT32 else 'pd'}.512"
-    return builder.compute(
-        full_name, x.dtype, x.lanes, x, operand, x, every_lane, builder.constant(4, INT32)
-    )
-
-
 def scale(x: Value, exponent: Value) -> Value:
     """x * 2^exponent for x near 1, and a whole exponent within twice the normal range."""
-    if fills_avx512(x):
-        return avx512("scalef", x, exponent)
+    if avx512.fills_register(x):
+        return avx512.scale(x, exponent)
     half = exponent.fma(0.5, shifter(x))
     return x * power_of_two(half) * power_of_two(exponent - (half - shifter(x)) + shifter(x))
 

@@ -1,4 +1,4 @@
-"""Piecewise polynomials, for AVX-512: one instruction picks a coefficient from two registers."""
+"""Piecewise polynomials, for values whose coefficients `avx512.look_up` can pick."""
 
 from __future__ import annotations
 
@@ -8,17 +8,14 @@ from functools import cache
 import numpy as np
 
 from onnxjit.base.dtypes import FLOAT32, Array
+from onnxjit.codegen.isa import avx512
 from onnxjit.codegen.llvm.values import Value
 from onnxjit.codegen.math.vecmath.floats import clamp
 
-_LANES, _DEGREE = 16, 4
+_LANES, _DEGREE = avx512.LOOKUP_LANES, 4
 _FIRST, _LAST = -_LANES, _LANES - 1
 # Adding this leaves the number of a piece, modulo 32, in the lowest bits.
 _SHIFTER = 1.5 * 2**23
-
-
-def has_tables(x: Value) -> bool:
-    return x.dtype is FLOAT32 and x.lanes == _LANES and "avx512f" in x.builder.target.features
 
 
 def piecewise(x: Value, function: Callable[[float], float], width: float) -> Value:
@@ -29,8 +26,7 @@ def piecewise(x: Value, function: Callable[[float], float], width: float) -> Val
 
     def coefficient(table: Array) -> Value:
         low, high = (code.vector(half.tolist(), FLOAT32) for half in np.split(table, 2))
-        name = "llvm.x86.avx512.vpermi2var.ps.512"
-        return code.compute(name, FLOAT32, _LANES, low, shifted.as_bits(), high)
+        return avx512.look_up(low, high, shifted.as_bits())
 
     total, *lower = map(coefficient, _fit(function, width)[::-1])
     for each in lower:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 
 from onnxjit.base.dtypes import FLOAT32
+from onnxjit.codegen.isa import avx512
 from onnxjit.codegen.llvm.values import Value
 from onnxjit.codegen.math.vecmath import coefficients
 from onnxjit.codegen.math.vecmath.exponentials import LOG2_E, exp2, expm1_moderate
 from onnxjit.codegen.math.vecmath.floats import polynomial, with_sign
-from onnxjit.codegen.math.vecmath.piecewise import has_tables, piecewise
+from onnxjit.codegen.math.vecmath.piecewise import piecewise
 
 
 def sigmoid(x: Value) -> Value:
@@ -35,7 +36,7 @@ def _normal_distribution(x: float) -> float:
 
 def gelu(x: Value) -> Value:
     """Within 3 ULP of x. Below 0 that is an absolute bound, as for the formula with 1 + erf."""
-    if has_tables(x):
+    if avx512.has_lookup(x):
         return x * piecewise(x, _normal_distribution, 23 / 64)
     # The polynomial keeps falling past its interval, so a large x needs no clamp.
     exponent = polynomial(abs(x), coefficients.NORMAL_TAIL).fma(abs(x), -1)
