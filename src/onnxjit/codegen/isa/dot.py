@@ -1,4 +1,4 @@
-"""Sums of products of bytes, exact on every target."""
+"""Dot products within a 32-bit lane. Those of integers are exact on every target."""
 
 from __future__ import annotations
 
@@ -19,22 +19,23 @@ def has_byte_dot(target: Target) -> bool:
     return wanted <= target.features
 
 
-def byte_dot(total: Value, unsigned: Value, signed: Value) -> Value:
-    """Add to each int32 lane of `total` the four products of that lane's bytes."""
-    builder, lanes = total.builder, total.lanes
+def byte_dot(accumulator: Value, unsigned: Value, signed: Value) -> Value:
+    """Add to each int32 lane of `accumulator` the four products of that lane's bytes."""
+    builder, lanes = accumulator.builder, accumulator.lanes
     if not has_byte_dot(builder.target):
         left, right = unsigned.bitcast(UINT16), signed.bitcast(INT16)
         even = pair_dot((left & 255).bitcast(INT16), right << 8 >> 8)
-        return total + (even + pair_dot((left >> 8).bitcast(INT16), right >> 8))
+        return accumulator + (even + pair_dot((left >> 8).bitcast(INT16), right >> 8))
     name = f"x86.avx512.vpdpbusd.{32 * lanes}" if builder.target.is_x86 else _NEON.format("usdot")
     operands = unsigned.bitcast(INT8), signed.bitcast(INT8)
-    return builder.compute(f"llvm.{name}", INT32, lanes, total, *operands)
+    return builder.compute(f"llvm.{name}", INT32, lanes, accumulator, *operands)
 
 
-def bfloat_dot(total: Value, left: Value, right: Value) -> Value:
-    """Add to each float32 lane of `total` the two products of that lane's bfloat16 halves."""
-    name = llvmlite_private.bfloat16_dot_intrinsic(32 * total.lanes)
-    return total.builder.compute(name, total.dtype, total.lanes, total, left, right)
+def bfloat_dot(accumulator: Value, left: Value, right: Value) -> Value:
+    """Add to each float32 lane of `accumulator` the two products of that lane's bfloat16 halves."""
+    builder, lanes = accumulator.builder, accumulator.lanes
+    name = llvmlite_private.bfloat16_dot_intrinsic(32 * lanes)
+    return builder.compute(name, accumulator.dtype, lanes, accumulator, left, right)
 
 
 class ByteSum:
@@ -44,32 +45,35 @@ class ByteSum:
     """
 
     def __init__(self, start: Value, largest: int) -> None:
-        self._total, self._largest = start, largest
+        self._accumulator, self._largest = start, largest
         self._pairs: Value | None = None
         self._count = 0
 
     def add(self, unsigned: Value, signed: Value) -> None:
-        builder, lanes = self._total.builder, self._total.lanes
-        target, room = builder.target, INT16.highest // (2 * 128 * self._largest)
+        builder, lanes = self._accumulator.builder, self._accumulator.lanes
+        target = builder.target
+        # How many pairs of products an int16 can hold.
+        max_count = INT16.highest // (2 * 128 * self._largest)
+        has_narrow_dot = target.is_x86 or "dotprod" in target.features
         operands = unsigned.bitcast(INT8), signed.bitcast(INT8)
-        if has_byte_dot(target) or not room or not (target.is_x86 or "dotprod" in target.features):
-            self._total = byte_dot(self._total, unsigned, signed)
+        if has_byte_dot(target) or not max_count or not has_narrow_dot:
+            self._accumulator = byte_dot(self._accumulator, unsigned, signed)
         elif target.is_x86:
-            # This instruction saturates, but with room for one sum it cannot reach its limit.
+            # This instruction saturates, but it cannot reach its limit where one pair fits.
             pairs = builder.compute(f"llvm.x86.{_BYTE_PAIRS[lanes]}", INT16, 2 * lanes, *operands)
             self._pairs = pairs if self._pairs is None else self._pairs + pairs
             self._count += 1
-            if self._count == room:
+            if self._count == max_count:
                 self.total()
         else:
             name = f"llvm.{_NEON.format('sdot')}"
-            self._total = builder.compute(name, INT32, lanes, self._total, *operands)
+            self._accumulator = builder.compute(name, INT32, lanes, self._accumulator, *operands)
 
     def total(self) -> Value:
         if self._pairs is not None:
-            self._total += pair_dot(self._pairs, self._pairs.like(1))
+            self._accumulator += pair_dot(self._pairs, self._pairs.like(1))
             self._pairs, self._count = None, 0
-        return self._total
+        return self._accumulator
 
 
 def pair_dot(left: Value, right: Value, *, wide: bool = False) -> Value:

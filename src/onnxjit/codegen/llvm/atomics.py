@@ -1,4 +1,4 @@
-"""Operations on int64 cells that threads share. Reads acquire, and writes release."""
+"""Operations on int64 words that threads share. Reads acquire, and writes release."""
 
 from __future__ import annotations
 
@@ -7,34 +7,40 @@ from onnxjit.base.dtypes import BOOL, INT64
 from onnxjit.codegen.llvm.values import Number, Pointer, Value, llvm_type
 
 
-def load(cell: Pointer) -> Value:
-    return cell.raw.builder.effect(
-        INT64, 1, lambda code: code.load_atomic(cell.raw.llvm, "acquire", 8, typ=llvm_type(INT64))
+def load(pointer: Pointer) -> Value:
+    return pointer.raw.builder.effect(
+        INT64,
+        1,
+        lambda ir_builder: ir_builder.load_atomic(
+            pointer.raw.llvm, "acquire", 8, typ=llvm_type(INT64)
+        ),
     )
 
 
-def store(cell: Pointer, number: Number) -> None:
-    builder = cell.raw.builder
+def store(pointer: Pointer, number: Number) -> None:
+    builder = pointer.raw.builder
     value = builder.value(number).llvm
-    llvmlite_private.store_atomic(builder.code, value, cell.raw.llvm, "release", 8)
+    llvmlite_private.store_atomic(builder.code, value, pointer.raw.llvm, "release", 8)
 
 
-def fetch_add(cell: Pointer, number: Number) -> Value:
-    builder = cell.raw.builder
+def fetch_add(pointer: Pointer, number: Number) -> Value:
+    builder = pointer.raw.builder
     value = builder.value(number).llvm
     return builder.effect(
-        INT64, 1, lambda code: code.atomic_rmw("add", cell.raw.llvm, value, "acq_rel")
+        INT64,
+        1,
+        lambda ir_builder: ir_builder.atomic_rmw("add", pointer.raw.llvm, value, "acq_rel"),
     )
 
 
-def replace(cell: Pointer, expected: Number, number: Number) -> Value:
-    """Write `number` if the cell holds `expected`, and say whether it did."""
-    builder = cell.raw.builder
+def replace(pointer: Pointer, expected: Number, number: Number) -> Value:
+    """Write `number` if the word holds `expected`, and say whether it did."""
+    builder = pointer.raw.builder
     old, new = builder.value(expected).llvm, builder.value(number).llvm
     return builder.effect(
         BOOL,
         1,
-        lambda code: code.extract_value(
-            code.cmpxchg(cell.raw.llvm, old, new, "acq_rel", "acquire"), 1
+        lambda ir_builder: ir_builder.extract_value(
+            ir_builder.cmpxchg(pointer.raw.llvm, old, new, "acq_rel", "acquire"), 1
         ),
     )

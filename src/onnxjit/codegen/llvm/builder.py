@@ -48,26 +48,28 @@ class Module:
 @dataclass
 class _Scope:
     code: Any  # An IRBuilder at the end of the scope's open block.
-    floor: int  # No computation moves out past this depth.
+    min_depth: int  # No computation is hoisted to a scope above this depth.
     keys: list[Hashable] = field(default_factory=list)
 
 
 class Variable:
+    """A value that changes, such as an accumulator. LLVM keeps it in a register if it can."""
+
     def __init__(self, initial: Value) -> None:
         self._builder, self.dtype, self.lanes = initial.builder, initial.dtype, initial.lanes
-        self._slot = self._builder.stack_slot(initial.llvm.type, 1)
+        self._storage = self._builder.stack_slot(initial.llvm.type, 1)
         self.set(initial)
 
     def get(self) -> Value:
         kind = llvm_type(self.dtype, self.lanes)
         return self._builder.effect(
-            self.dtype, self.lanes, lambda code: code.load(self._slot, typ=kind)
+            self.dtype, self.lanes, lambda ir_builder: ir_builder.load(self._storage, typ=kind)
         )
 
     def set(self, number: Number) -> None:
         value = self._builder.value(number, self.dtype).splat(self.lanes)
         assert (value.dtype, value.lanes) == (self.dtype, self.lanes)
-        self._builder.code.store(value.llvm, self._slot)
+        self._builder.code.store(value.llvm, self._storage)
 
 
 class Builder:
@@ -87,7 +89,7 @@ class Builder:
         llvmlite_private.add_attributes(self.function, FULL_WIDTH_VECTORS)
         self._prologue = ir.IRBuilder(self.function.append_basic_block())
         self._scopes = [_Scope(ir.IRBuilder(self.function.append_basic_block()), 0)]
-        self._known: dict[Hashable, Value] = {}
+        self._values: dict[Hashable, Value] = {}
         self._symbols: dict[Symbol, Value] = {}
         self._counters = 0
         self.arguments: list[Any] = []
@@ -124,14 +126,19 @@ class Builder:
         lanes: int,
         make: Callable[[Any], Any],
     ) -> Value:
-        """Have `make(IRBuilder)` compute something from `operands` alone."""
+        """Have `make(IRBuilder)` compute something from `operands` alone.
+
+        It is emitted once for each `key`, in the outermost scope that has all the operands.
+        """
         key = (key, dtype, lanes, *operands)
-        if key not in self._known:
-            depth = max(self._scopes[-1].floor, *(operand.depth for operand in operands))
-            scope = self._scopes[depth]
-            self._known[key] = Value(self, make(scope.code), dtype, lanes, depth)
+        if key not in self._values:
+            scope_depth = max(
+                self._scopes[-1].min_depth, *(operand.scope_depth for operand in operands)
+            )
+            scope = self._scopes[scope_depth]
+            self._values[key] = Value(self, make(scope.code), dtype, lanes, scope_depth)
             scope.keys.append(key)
-        return self._known[key]
+        return self._values[key]
 
     def effect(self, dtype: DType, lanes: int, make: Callable[[Any], Any]) -> Value:
         """Have `make(IRBuilder)` compute something exactly here."""
@@ -140,32 +147,36 @@ class Builder:
     def constant(self, number: float, dtype: DType = INT64, lanes: int = 1) -> Value:
         """For a type without arithmetic, `number` is the bit pattern."""
         key = (struct.pack("d", number) if is_real(dtype) else int(number), dtype, lanes)
-        if key not in self._known:
+        if key not in self._values:
             llvm = _literal(number, dtype)
             if lanes > 1:
                 llvm = llvmlite_private.splat_constant(llvm, llvm_type(dtype, lanes))
-            self._known[key] = Value(self, llvm, dtype, lanes, 0)
-            self._known[key].literal = number
-        return self._known[key]
+            self._values[key] = Value(self, llvm, dtype, lanes, 0)
+            self._values[key].literal = number
+        return self._values[key]
 
     def hidden(self, number: int) -> Value:
         """An int64 whose value LLVM cannot see."""
         value = self.constant(number)
         kind = ir.FunctionType(value.llvm.type, [value.llvm.type])
         return self.pure(
-            "hidden", (value,), INT64, 1, lambda c: c.asm(kind, "", "=r,0", [value.llvm], False)
+            "hidden",
+            (value,),
+            INT64,
+            1,
+            lambda ir_builder: ir_builder.asm(kind, "", "=r,0", [value.llvm], False),
         )
 
     def vector(self, numbers: Sequence[float], dtype: DType = INT64) -> Value:
         if len(numbers) == 1:
             return self.constant(numbers[0], dtype)
         key = (tuple(map(repr, numbers)), dtype)
-        if key not in self._known:
+        if key not in self._values:
             llvm = ir.Constant(
                 llvm_type(dtype, len(numbers)), [_literal(n, dtype) for n in numbers]
             )
-            self._known[key] = Value(self, llvm, dtype, len(numbers), 0)
-        return self._known[key]
+            self._values[key] = Value(self, llvm, dtype, len(numbers), 0)
+        return self._values[key]
 
     def value(self, number: Number, dtype: DType = INT64) -> Value:
         """A `Value` stays as it is; anything else takes `dtype`."""
@@ -187,14 +198,14 @@ class Builder:
         return Variable(self.value(initial, dtype))
 
     def stack_slot(self, kind: Any, count: int) -> Any:
-        slot = self._prologue.alloca(kind, count if count > 1 else None)
-        slot.type, slot.align = POINTER, self.target.vector_bytes
-        return slot
+        storage = self._prologue.alloca(kind, count if count > 1 else None)
+        storage.type, storage.align = POINTER, self.target.vector_bytes
+        return storage
 
     def stack(self, dtype: DType, count: int) -> Pointer:
-        """A few kilobytes at most."""
-        slot = self.stack_slot(ir.IntType(8), max(2, count * dtype.itemsize))
-        return Pointer(Value(self, slot, INT64, 1, 0), dtype)
+        """Uninitialised elements on the stack: a few kilobytes at most."""
+        storage = self.stack_slot(ir.IntType(8), max(2, count * dtype.itemsize))
+        return Pointer(Value(self, storage, INT64, 1, 0), dtype)
 
     def blank(self, dtype: DType, count: int) -> Pointer:
         """Zeros that must not be written."""
@@ -204,15 +215,17 @@ class Builder:
             zeros = ir.GlobalVariable(self.module.llvm, kind, name)
             zeros.initializer, zeros.linkage = ir.Constant(kind, None), "private"
             zeros.type, zeros.global_constant, zeros.align = POINTER, True, self.target.vector_bytes
-        raw = self._known.setdefault(name, Value(self, self.module.llvm.globals[name], INT64, 1, 0))
+        raw = self._values.setdefault(
+            name, Value(self, self.module.llvm.globals[name], INT64, 1, 0)
+        )
         return Pointer(raw, dtype, constant=True)
 
     def in_prologue(self, make: Callable[[], T]) -> T:
         """Have `make` emit straight-line code at the start of the function."""
-        scopes, known = self._scopes, self._known
-        self._scopes, self._known = scopes[:1], {}
+        scopes, known = self._scopes, self._values
+        self._scopes, self._values = scopes[:1], {}
         made = make()
-        self._scopes, self._known = scopes, known
+        self._scopes, self._values = scopes, known
         return made
 
     # Index arithmetic
@@ -237,9 +250,9 @@ class Builder:
             higher = number if count == 1 else self.materialize(number // count)
             digits.insert(0, 0 if count == 1 else self.materialize(number - higher * count, count))
             number = higher
-        return [
-            0 if count == 1 else self.materialize(number, count) for count in counts[:1]
-        ] + digits
+        if counts:
+            digits.insert(0, 0 if counts[0] == 1 else self.materialize(number, counts[0]))
+        return digits
 
     def lane_numbers(self, lanes: int) -> Dim:
         """The vector 0, 1, 2... as a `Dim`."""
@@ -254,20 +267,23 @@ class Builder:
         return sum(others, first)
 
     def index_parts(self, dim: Dim) -> list[Value]:
-        """The terms of `dim`, those that change least often first. A constant comes last, where
-        it is free as part of an address."""
+        """The monomials of `dim`, those that change least often first.
+
+        The constant comes last, where it is free as part of an address.
+        """
         if not isinstance(dim, Expression):
             return [self.constant(dim)] if dim else []
         parts = []
-        for term, factor in dim.ordered_terms:
-            if term:
-                factors = [self._atom(atom) for atom in term]
-                factors += [self.constant(factor)] * (factor != 1)
-                first, *others = sorted(factors, key=_steadiness)
+        for monomial, factor in dim.ordered_terms:
+            if monomial:
+                factors = [self._atom(atom) for atom in monomial]
+                if factor != 1:
+                    factors.append(self.constant(factor))
+                first, *others = sorted(factors, key=_variability)
                 for other in others:
                     first *= other
                 parts.append(first)
-        return [*sorted(parts, key=_steadiness), *self.index_parts(dim.terms.get((), 0))]
+        return [*sorted(parts, key=_variability), *self.index_parts(dim.terms.get((), 0))]
 
     def _atom(self, atom: Atom) -> Value:
         if isinstance(atom, Symbol):
@@ -284,21 +300,27 @@ class Builder:
 
     # Calls
 
-    def emit_call(self, code: Any, name: str, result: Any, operands: Sequence[Value]) -> Any:
+    def emit_call(self, ir_builder: Any, name: str, result: Any, operands: Sequence[Value]) -> Any:
         arguments = [operand.llvm for operand in operands]
-        return code.call(self.module.declare(name, result, [a.type for a in arguments]), arguments)
+        return ir_builder.call(
+            self.module.declare(name, result, [a.type for a in arguments]), arguments
+        )
 
     def function_address(self, name: str) -> Value:
         """A function of this module must have been written first."""
         function = self.module.declare(name, ir.VoidType(), [])
-        symbol = self._known.setdefault(("function", name), Value(self, function, INT64, 1, 0))
+        symbol = self._values.setdefault(("function", name), Value(self, function, INT64, 1, 0))
         return Pointer(symbol, INT64).address()
 
     def compute(self, name: str, dtype: DType, lanes: int, *operands: Value) -> Value:
         """Call a function that has no side effects, such as an intrinsic by its full name."""
         result = llvm_type(dtype, lanes)
         return self.pure(
-            name, operands, dtype, lanes, lambda code: self.emit_call(code, name, result, operands)
+            name,
+            operands,
+            dtype,
+            lanes,
+            lambda ir_builder: self.emit_call(ir_builder, name, result, operands),
         )
 
     def call(
@@ -308,12 +330,12 @@ class Builder:
         operands = [a.raw if isinstance(a, Pointer) else self.value(a) for a in arguments]
         result = llvm_type(dtype) if dtype else ir.VoidType()
 
-        def make(code: Any) -> Any:
+        def make(ir_builder: Any) -> Any:
             if isinstance(function, str):
-                return self.emit_call(code, function, result, operands)
+                return self.emit_call(ir_builder, function, result, operands)
             kind = ir.FunctionType(result, [operand.llvm.type for operand in operands])
-            callee = code.inttoptr(function.llvm, kind.as_pointer())
-            return code.call(callee, [operand.llvm for operand in operands])
+            callee = ir_builder.inttoptr(function.llvm, kind.as_pointer())
+            return ir_builder.call(callee, [operand.llvm for operand in operands])
 
         return self.effect(dtype or INT64, 1, make)
 
@@ -322,11 +344,11 @@ class Builder:
     @contextmanager
     def _scope(self, block: Any, *, is_loop: bool) -> Iterator[None]:
         # The outer block stays open meanwhile, so that computations can still move into it.
-        floor = self._scopes[-1].floor if is_loop else len(self._scopes)
-        self._scopes.append(_Scope(ir.IRBuilder(block), floor))
+        min_depth = self._scopes[-1].min_depth if is_loop else len(self._scopes)
+        self._scopes.append(_Scope(ir.IRBuilder(block), min_depth))
         yield
         for key in self._scopes.pop().keys:
-            del self._known[key]
+            del self._values[key]
 
     def _continue_at(self, block: Any) -> None:
         if not self.code.block.is_terminated:
@@ -350,7 +372,7 @@ class Builder:
         first, end, stride = self.alike(start, stop, step)
         body, after = self.function.append_basic_block(), self.function.append_basic_block()
         with self._scope(body, is_loop=True):
-            counter = self.effect(INT64, 1, lambda code: code.phi(llvm_type(INT64)))
+            counter = self.effect(INT64, 1, lambda ir_builder: ir_builder.phi(llvm_type(INT64)))
             yield counter
             following = counter + stride
             self.code.cbranch((following < end).llvm, body, after)
@@ -400,8 +422,9 @@ class Builder:
             self.code.ret(self.value(result, self._result).llvm)
 
 
-def _steadiness(value: Value) -> tuple[bool, int]:
-    return value.lanes > 1, value.depth
+def _variability(value: Value) -> tuple[bool, int]:
+    """Orders scalars before vectors, and values of outer loops before those of inner ones."""
+    return value.lanes > 1, value.scope_depth
 
 
 def _literal(number: float, dtype: DType) -> Any:

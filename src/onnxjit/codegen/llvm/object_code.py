@@ -34,7 +34,7 @@ _cached_bytes = 0
 
 
 @cache
-def _machine(target: Target) -> Any:
+def _target_machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = [f"+{name}" for name in sorted(target.features)]
@@ -82,15 +82,15 @@ def assembly(text: str, target: Target) -> str:
 
 @contextmanager
 def _optimized(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
-    machine = _machine(target)
+    machine = _target_machine(target)
     # A context keeps every type and constant that it has seen, so each module has its own.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
         parsed.data_layout = str(machine.target_data)
         parsed.verify()
-        builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
-        with builder, ModulePassManager() as passes:
+        pass_builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
+        with pass_builder, ModulePassManager() as passes:
             passes.add_sroa_pass()
             passes.add_instruction_combine_pass()
             passes.add_simplify_cfg_pass()
-            passes.run(parsed, builder)
+            passes.run(parsed, pass_builder)
         yield machine, parsed

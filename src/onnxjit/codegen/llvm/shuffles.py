@@ -20,8 +20,9 @@ def fold_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Value
 
 
 def _swap_blocks(a: Value, b: Value, block: int) -> tuple[Value, Value]:
+    """Exchange the odd blocks of `block` lanes in `a` with the even ones in `b`."""
     low = [lane + a.lanes - block if lane & block else lane for lane in range(a.lanes)]
-    return a.shuffle(low, b), a.shuffle([place + block for place in low], b)
+    return a.shuffle(low, b), a.shuffle([lane + block for lane in low], b)
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
@@ -56,7 +57,9 @@ def mask_bits(mask: Value) -> Value:
     if mask.lanes == 1:
         return mask.convert(INT64)
 
-    def make(code: Any) -> Any:
-        return code.zext(code.bitcast(mask.llvm, ir.IntType(mask.lanes)), llvm_type(INT64))
+    def make(ir_builder: Any) -> Any:
+        return ir_builder.zext(
+            ir_builder.bitcast(mask.llvm, ir.IntType(mask.lanes)), llvm_type(INT64)
+        )
 
     return mask.builder.pure("mask_bits", (mask,), INT64, 1, make)

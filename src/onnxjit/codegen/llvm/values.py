@@ -44,12 +44,14 @@ class Value:
     in a loop that may not run. `codegen.math.elementwise` has the total versions.
     """
 
-    __slots__ = ("builder", "depth", "dtype", "lanes", "literal", "llvm")
+    __slots__ = ("builder", "dtype", "lanes", "literal", "llvm", "scope_depth")
     __array_ufunc__ = None
 
-    def __init__(self, builder: Builder, llvm: Any, dtype: DType, lanes: int, depth: int) -> None:
+    def __init__(
+        self, builder: Builder, llvm: Any, dtype: DType, lanes: int, scope_depth: int
+    ) -> None:
         self.builder, self.llvm, self.dtype, self.lanes = builder, llvm, dtype, lanes
-        self.depth = depth  # Of the scope that defines it.
+        self.scope_depth = scope_depth  # How deeply the scope that defines it is nested.
         self.literal: float | None = None  # Set if every lane is this constant.
 
     def __bool__(self) -> bool:
@@ -59,7 +61,11 @@ class Value:
         a, b = self.builder.alike(self, other)
         name = real if is_real(a.dtype) else signed if a.dtype.is_signed else unsigned or signed
         return self.builder.pure(
-            name, (a, b), a.dtype, a.lanes, lambda code: getattr(code, name)(a.llvm, b.llvm)
+            name,
+            (a, b),
+            a.dtype,
+            a.lanes,
+            lambda ir_builder: getattr(ir_builder, name)(a.llvm, b.llvm),
         )
 
     def _compare(self, other: Number, relation: str) -> Value:
@@ -72,7 +78,7 @@ class Value:
             (a, b),
             BOOL,
             a.lanes,
-            lambda code: getattr(code, name)(relation, a.llvm, b.llvm),
+            lambda ir_builder: getattr(ir_builder, name)(relation, a.llvm, b.llvm),
         )
 
     def __add__(self, other: Number) -> Value:
@@ -119,7 +125,7 @@ class Value:
         if not is_real(self.dtype):
             return 0 - self
         return self.builder.pure(
-            "fneg", (self,), self.dtype, self.lanes, lambda code: code.fneg(self.llvm)
+            "fneg", (self,), self.dtype, self.lanes, lambda ir_builder: ir_builder.fneg(self.llvm)
         )
 
     def __invert__(self) -> Value:
@@ -162,7 +168,7 @@ class Value:
             (self, a, b),
             a.dtype,
             a.lanes,
-            lambda code: code.select(self.llvm, a.llvm, b.llvm),
+            lambda ir_builder: ir_builder.select(self.llvm, a.llvm, b.llvm),
         )
 
     def max(self, other: Number) -> Value:
@@ -195,35 +201,37 @@ class Value:
         if self.literal is not None:
             return self.builder.constant(self.literal, self.dtype, lanes)
 
-        def make(code: Any) -> Any:
+        def make(ir_builder: Any) -> Any:
             empty = ir.Constant(llvm_type(self.dtype, lanes), ir.Undefined)
-            first = code.insert_element(empty, self.llvm, ir.Constant(llvm_type(INT32), 0))
-            return code.shuffle_vector(first, empty, ir.Constant(llvm_type(INT32, lanes), None))
+            first = ir_builder.insert_element(empty, self.llvm, ir.Constant(llvm_type(INT32), 0))
+            return ir_builder.shuffle_vector(
+                first, empty, ir.Constant(llvm_type(INT32, lanes), None)
+            )
 
         return self.builder.pure("splat", (self,), self.dtype, lanes, make)
 
-    def shuffle(self, places: list[int], other: Value | None = None) -> Value:
+    def shuffle(self, picks: list[int], other: Value | None = None) -> Value:
         """Pick two or more lanes, from this vector followed by `other`."""
         second = self if other is None else other
-        mask = ir.Constant(llvm_type(INT32, len(places)), places)
+        mask = ir.Constant(llvm_type(INT32, len(picks)), picks)
         return self.builder.pure(
-            tuple(places),
+            tuple(picks),
             (self, second),
             self.dtype,
-            len(places),
-            lambda code: code.shuffle_vector(self.llvm, second.llvm, mask),
+            len(picks),
+            lambda ir_builder: ir_builder.shuffle_vector(self.llvm, second.llvm, mask),
         )
 
     def lane(self, number: Value | int) -> Value:
         if self.lanes == 1:
             return self
-        place = self.builder.value(number)
+        index = self.builder.value(number)
         return self.builder.pure(
             "lane",
-            (self, place),
+            (self, index),
             self.dtype,
             1,
-            lambda code: code.extract_element(self.llvm, place.llvm),
+            lambda ir_builder: ir_builder.extract_element(self.llvm, index.llvm),
         )
 
     def any(self) -> Value:
@@ -267,7 +275,7 @@ class Value:
             (self,),
             dtype,
             lanes,
-            lambda code: getattr(code, name)(self.llvm, llvm_type(dtype, lanes)),
+            lambda ir_builder: getattr(ir_builder, name)(self.llvm, llvm_type(dtype, lanes)),
         )
 
     def as_bits(self, *, signed: bool = True) -> Value:
@@ -276,7 +284,7 @@ class Value:
     def as_pointer(self, dtype: DType, *, constant: bool = False) -> Pointer:
         """Treat this int64 as an address."""
         made = self.builder.pure(
-            "pointer", (self,), INT64, 1, lambda code: code.inttoptr(self.llvm, POINTER)
+            "pointer", (self,), INT64, 1, lambda ir_builder: ir_builder.inttoptr(self.llvm, POINTER)
         )
         return Pointer(made, dtype, constant)
 
@@ -294,20 +302,20 @@ class Pointer:
         self.raw, self.dtype, self.constant = raw, dtype, constant
 
     def __add__(self, offset: Value | Dim) -> Pointer:
-        """Step by elements. The part of a `Dim` that a loop does not change is added outside it."""
+        """Advance by elements. What a loop does not change of a `Dim` is added outside it."""
         builder, raw = self.raw.builder, self.raw
         for part in [offset] if isinstance(offset, Value) else builder.index_parts(offset):
-            raw = self._step(raw, part.convert(INT64) if part.lanes == 1 else part)
+            raw = self._advance(raw, part.convert(INT64) if part.lanes == 1 else part)
         return Pointer(raw, self.dtype, self.constant)
 
-    def _step(self, raw: Value, offset: Value) -> Value:
-        def make(code: Any) -> Any:
-            result = code.gep(raw.llvm, [offset.llvm], source_etype=llvm_type(self._stored))
+    def _advance(self, raw: Value, offset: Value) -> Value:
+        def make(ir_builder: Any) -> Any:
+            result = ir_builder.gep(raw.llvm, [offset.llvm], source_etype=llvm_type(self._stored))
             result.type = POINTER if lanes == 1 else ir.VectorType(POINTER, lanes)
             return result
 
         lanes = max(raw.lanes, offset.lanes)
-        return raw.builder.pure(("step", self.dtype.itemsize), (raw, offset), INT64, lanes, make)
+        return raw.builder.pure(("advance", self.dtype.itemsize), (raw, offset), INT64, lanes, make)
 
     @property
     def _stored(self) -> DType:
@@ -319,7 +327,11 @@ class Pointer:
     def address(self) -> Value:
         raw = self.raw
         return raw.builder.pure(
-            "address", (raw,), INT64, 1, lambda code: code.ptrtoint(raw.llvm, llvm_type(INT64))
+            "address",
+            (raw,),
+            INT64,
+            1,
+            lambda ir_builder: ir_builder.ptrtoint(raw.llvm, llvm_type(INT64)),
         )
 
     def __getitem__(self, offset: Value | Dim) -> Value:
@@ -338,8 +350,8 @@ class Pointer:
         if raw.lanes == 1 and mask is None:
             operands: tuple[Value, ...] = (raw,)
 
-            def make(code: Any) -> Any:
-                return code.load(
+            def make(ir_builder: Any) -> Any:
+                return ir_builder.load(
                     raw.llvm, typ=llvm_type(stored, lanes), align=self._alignment.literal
                 )
         else:
@@ -352,8 +364,8 @@ class Pointer:
             )
             name = self._intrinsic("load", "gather", lanes)
 
-            def make(code: Any) -> Any:
-                return builder.emit_call(code, name, llvm_type(stored, lanes), operands)
+            def make(ir_builder: Any) -> Any:
+                return builder.emit_call(ir_builder, name, llvm_type(stored, lanes), operands)
 
         if self.constant:
             return builder.pure("load", operands, stored, lanes, make).convert(self.dtype)
@@ -378,7 +390,7 @@ class Pointer:
         builder.emit_call(builder.code, name, ir.VoidType(), operands)
 
     def prefetch(self, locality: int = 3) -> None:
-        """Fetch the line toward the core: 3 is the nearest cache. Any address is safe."""
+        """Prefetch the cache line: `locality` 3 is the nearest cache. Any address is safe."""
         builder = self.raw.builder
         options = [builder.constant(number, INT32) for number in (0, locality, 1)]
         builder.call("llvm.prefetch.p0", None, self, *options)

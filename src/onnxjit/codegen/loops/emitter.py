@@ -1,4 +1,4 @@
-"""Emits terms for one scalar or vector of elements."""
+"""Emits expressions for one scalar or vector of elements."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from onnxjit.ir.dims import Dim, Symbol
 
 
 class KernelBuilder(Builder):
-    """What a device supplies to terms."""
+    """What a device supplies to expressions: its buffers, and a way to report a failed check."""
 
     def buffer(self, number: int) -> Pointer:
         raise NotImplementedError
@@ -64,6 +64,7 @@ def vector_chunks(
 
 
 def first_lanes(builder: Builder, count: Dim, lanes: int) -> Value:
+    """A mask in which the first `count` lanes are true."""
     if isinstance(count, int):
         return builder.vector([lane < count for lane in range(lanes)], BOOL)
     return builder.vector(range(lanes), INT32) < builder.index(count).min(lanes).convert(INT32)
@@ -75,7 +76,7 @@ def _in_order(dim: Dim) -> list[Symbol]:
 
 
 class ExprEmitter:
-    """Gives values to the index symbols of terms. Use it only in the scope that made it."""
+    """Gives values to the index symbols of expressions. Use it only in the scope that made it."""
 
     def __init__(
         self,
@@ -85,7 +86,7 @@ class ExprEmitter:
         mask: Value | None = None,
         axes: Mapping[Symbol, Dim] | None = None,
     ) -> None:
-        """`axes` gives the terms' symbols in those of `index`, if they are not the same."""
+        """`axes` gives the expressions' symbols in those of `index`, if they are not the same."""
         self._axes = axes or {}
         self.builder, self.index, self.lanes, self.mask = builder, dict(index or {}), lanes, mask
         self._values: dict[Expr, Value] = {}
@@ -103,13 +104,13 @@ class ExprEmitter:
     def at(self, index: Mapping[Symbol, Dim]) -> ExprEmitter:
         return ExprEmitter(self.builder, {**self.index, **index}, self.lanes, self.mask, self._axes)
 
-    def along(self, axis: Symbol | None, step: VectorChunk, first: Dim = 0) -> ExprEmitter:
-        """Put `axis` at `first + step.start`, with the step's lanes running along it."""
-        start = first + step.start + self.builder.lane_numbers(step.lanes)
+    def along(self, axis: Symbol | None, chunk: VectorChunk, first: Dim = 0) -> ExprEmitter:
+        """Put `axis` at `first + chunk.start`, with the chunk's lanes running along it."""
+        start = first + chunk.start + self.builder.lane_numbers(chunk.lanes)
         index = {**self.index, axis: start} if axis else self.index
-        if step.lanes == 1:
+        if chunk.lanes == 1:
             return ExprEmitter(self.builder, index, self.lanes, self.mask, self._axes)
-        return ExprEmitter(self.builder, index, step.lanes, step.mask, self._axes)
+        return ExprEmitter(self.builder, index, chunk.lanes, chunk.mask, self._axes)
 
     def resolve(self, dim: Dim) -> Dim:
         """Express `dim` in symbols that the builder knows."""
@@ -117,56 +118,56 @@ class ExprEmitter:
             if isinstance(symbol, Lookup) and symbol not in self._looked_up:
                 assert symbol.extent is not None
                 last = self.builder.index(dims.maximum(symbol.extent - 1, 0)).bitcast(UINT64)
-                clamped = self.value(symbol.term).bitcast(UINT64).min(last).bitcast(INT64)
+                clamped = self.value(symbol.expr).bitcast(UINT64).min(last).bitcast(INT64)
                 self._looked_up[symbol] = self.builder.as_dim(clamped, symbol.extent)
         # Divisions cancel in the axes, but not in lanes that may run past the end of one.
         return dims.substitute(dims.substitute(dim, self._axes), {**self.index, **self._looked_up})
 
-    def value(self, term: Expr, given: Value | None = None) -> Value:
-        """A term that is the same in all lanes comes out as a scalar."""
+    def value(self, expr: Expr, given: Value | None = None) -> Value:
+        """An expression that is the same in all lanes comes out as a scalar."""
         if given is not None and given is not self._given:
             self._given, self._values, self._looked_up = given, {}, {}
-        if term not in self._values:
-            self._values[term] = self._emit(term)
-        return self._values[term]
+        if expr not in self._values:
+            self._values[expr] = self._emit(expr)
+        return self._values[expr]
 
-    def supply(self, term: Expr, value: Value) -> None:
-        """Give a term's value, which a template has a better way to get."""
-        self._values[term] = value
+    def supply(self, expr: Expr, value: Value) -> None:
+        """Give an expression's value, which a template has a better way to get."""
+        self._values[expr] = value
 
     def write(self, result: Result, given: Value | None = None) -> None:
         self.store(result.place, self.value(result.value, given))
 
-    def store(self, place: Access, value: Value) -> None:
-        pointer, stride = self._locate(place, shuffles=self.builder.target.has_masks)
+    def store(self, access: Access, value: Value) -> None:
+        pointer, stride = self._locate(access, shuffles=self.builder.target.has_masks)
         if stride in SHORT_STRIDES:
             store_strided(pointer, stride, value.splat(self.lanes), self.mask)
         else:
             pointer.store(value.splat(self.lanes), self.mask)
 
-    def pointer(self, term: Expr) -> Pointer:
+    def pointer(self, expr: Expr) -> Pointer:
         """The address of an element of an operand that is in memory."""
-        assert isinstance(term, Access) and not term.conditions
-        return self.builder.buffer(term.buffer) + self.resolve(term.offset)
+        assert isinstance(expr, Access) and not expr.conditions
+        return self.builder.buffer(expr.buffer) + self.resolve(expr.offset)
 
-    def _emit(self, term: Expr) -> Value:
+    def _emit(self, expr: Expr) -> Value:
         builder = self.builder
-        match term:
+        match expr:
             case expressions.Literal():
-                return builder.constant(term.number, term.dtype)
+                return builder.constant(expr.number, expr.dtype)
             case expressions.Given():
                 assert self._given is not None
                 return self._given
             case expressions.Index():
-                return builder.index(self.resolve(term.value))
+                return builder.index(self.resolve(expr.value))
             case expressions.Access():
-                return self._load(term)
+                return self._load(expr)
             case expressions.Inside():
-                return self.inside(term.conditions)
+                return self.inside(expr.conditions)
             case expressions.Checked():
-                return self._check(term)
-        assert isinstance(term, expressions.Operation)
-        return elementwise.emit(term.op, term.dtype, [self.value(x) for x in term.arguments])
+                return self._check(expr)
+        assert isinstance(expr, expressions.Operation)
+        return elementwise.emit(expr.op, expr.dtype, [self.value(x) for x in expr.arguments])
 
     def inside(self, conditions: Conditions) -> Value:
         return reduce(and_, self._tests(conditions) or [self.builder.constant(1, BOOL)])
@@ -178,7 +179,7 @@ class ExprEmitter:
             for entry, size in resolved
             if not dims.known_in_range(entry, size)
         ]
-        return sorted(tests, key=lambda test: test.depth)
+        return sorted(tests, key=lambda test: test.scope_depth)
 
     def _varying(self, dim: Dim) -> list[Symbol]:
         return [symbol for symbol in _in_order(dim) if self.builder.symbol_value(symbol).lanes > 1]
@@ -212,10 +213,10 @@ class ExprEmitter:
             needed = reduce(and_, varying if self.mask is None else [*varying, self.mask])
             tests = [*(test for test in tests if test.lanes == 1), needed.any()]
         if pointer.raw.lanes == 1 and (uniform := [test for test in tests if test.lanes == 1]):
-            # Padding is read from a harmless place, which needs neither a mask nor a branch.
-            harmless = self.builder.blank(access.dtype, lanes * abs(stride or 1))
-            harmless += lanes - 1 if stride == -1 else 0
-            raw = reduce(and_, uniform).select(pointer.raw, harmless.raw)
+            # Padding is read from a block of zeros, which needs neither a mask nor a branch.
+            zeros = self.builder.blank(access.dtype, lanes * abs(stride or 1))
+            zeros += lanes - 1 if stride == -1 else 0
+            raw = reduce(and_, uniform).select(pointer.raw, zeros.raw)
             pointer = Pointer(raw, access.dtype, pointer.constant)
             tests = [test for test in tests if test.lanes > 1]
         if lanes > 1 and self.mask is not None:
@@ -225,15 +226,15 @@ class ExprEmitter:
             return load_strided(pointer, stride, lanes, mask)
         return pointer.load(lanes, mask)
 
-    def _check(self, term: expressions.Checked) -> Value:
-        builder, value = self.builder, self.value(term.value)
-        failed = ~self.value(term.holds) & self.value(term.active)
+    def _check(self, expr: expressions.Checked) -> Value:
+        builder, value = self.builder, self.value(expr.value)
+        failed = ~self.value(expr.holds) & self.value(expr.active)
         if self.mask is not None:
             failed &= self.mask
         with builder.if_then(failed.any()), builder.repeat(failed.lanes) as lane:
             number = builder.value(failed.lanes - 1 - lane)
             with builder.if_then(failed.lane(number)):
                 builder.fail(
-                    term.check, value.lane(number).convert(INT64), builder.index(term.limit)
+                    expr.check, value.lane(number).convert(INT64), builder.index(expr.limit)
                 )
         return value

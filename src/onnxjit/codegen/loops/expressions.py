@@ -21,6 +21,8 @@ TARGET = 0  # The number of the buffer that a kernel writes. Those that it reads
 
 @dataclass(eq=False)
 class Expr:
+    """A node in the expression for one element. Nodes compare by identity."""
+
     dtype: DType
 
     @property
@@ -54,13 +56,15 @@ class Index(Expr):
 class Lookup(Symbol):
     """An index that comes from data. It is clamped to its extent."""
 
-    def __init__(self, text: str, extent: Dim, term: Expr) -> None:
+    def __init__(self, text: str, extent: Dim, expr: Expr) -> None:
         super().__init__(text, extent=extent)
-        self.term = term
+        self.expr = expr
 
 
 @dataclass(eq=False)
 class Access(Expr):
+    """An element of one of the kernel's buffers. It is not read where a condition fails."""
+
     buffer: int
     offset: Dim
     conditions: Conditions = ()
@@ -93,6 +97,8 @@ class Inside(Expr):
 
 @dataclass(eq=False)
 class Checked(Expr):
+    """`value`, which reports the kernel's check number `check` where `holds` is false."""
+
     value: Expr
     holds: Expr
     active: Inside
@@ -106,22 +112,23 @@ class Checked(Expr):
 
 def _lookups(indices: Iterable[Dim]) -> list[Expr]:
     found = {s for index in indices for s in dims.symbols(index) if isinstance(s, Lookup)}
-    return [lookup.term for lookup in sorted(found, key=lambda lookup: lookup.text)]
+    return [lookup.expr for lookup in sorted(found, key=lambda lookup: lookup.text)]
 
 
 def walk(roots: Iterable[Expr]) -> list[Expr]:
+    """Every expression that `roots` need, those behind a `Lookup` included."""
     seen: dict[Expr, None] = {}
     stack = list(roots)[::-1]
     while stack:
-        term = stack.pop()
-        if term not in seen:
-            seen[term] = None
-            stack += [*_lookups(term.indices), *term.operands][::-1]
+        expr = stack.pop()
+        if expr not in seen:
+            seen[expr] = None
+            stack += [*_lookups(expr.indices), *expr.operands][::-1]
     return list(seen)
 
 
-def depends_on(term: Expr, symbol: Symbol) -> bool:
-    return any(symbol in dims.symbols(index) for each in walk([term]) for index in each.indices)
+def depends_on(expr: Expr, symbol: Symbol) -> bool:
+    return any(symbol in dims.symbols(index) for each in walk([expr]) for index in each.indices)
 
 
 @dataclass(frozen=True)
@@ -133,13 +140,13 @@ class Result:
 
 
 class ExprBuilder:
-    """Turns the tensors of one kernel into terms."""
+    """Turns the tensors of one kernel into expressions."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self._buffers = {tensor: number for number, tensor in enumerate(kernel.buffers, TARGET + 1)}
         self._checks = {tensor: number for number, tensor in enumerate(kernel.checks)}
-        self._terms: dict[tuple[Tensor, tuple[Dim, ...], Conditions], Expr] = {}
+        self._exprs: dict[tuple[Tensor, tuple[Dim, ...], Conditions], Expr] = {}
         self._lookups = 0
 
     def result(self, index: Sequence[Dim]) -> Result:
@@ -152,9 +159,9 @@ class ExprBuilder:
 
     def read(self, tensor: Tensor, index: Sequence[Dim], conditions: Conditions = ()) -> Expr:
         key = (tensor, tuple(index), conditions)
-        if key not in self._terms:
-            self._terms[key] = self._lower(*key)
-        return self._terms[key]
+        if key not in self._exprs:
+            self._exprs[key] = self._lower(*key)
+        return self._exprs[key]
 
     def _lower(self, tensor: Tensor, index: tuple[Dim, ...], conditions: Conditions) -> Expr:
         op, dtype = tensor.op, tensor.dtype
@@ -181,9 +188,9 @@ class ExprBuilder:
 
     def _lower_view(self, tensor: Tensor, index: tuple[Dim, ...], conditions: Conditions) -> Expr:
         x, *others = tensor.inputs
-        terms = [self.read(other, index, conditions) for other in others]
+        exprs = [self.read(other, index, conditions) for other in others]
         if tensor.op is views.GATHER:
-            source = self.look_up(tensor.attrs["source"], terms, index, x.shape)
+            source = self.look_up(tensor.attrs["source"], exprs, index, x.shape)
             return self.read(x, source, conditions)
         inner = views.source_index(tensor, index)
         if tensor.op is not views.PAD:
@@ -191,10 +198,10 @@ class ExprBuilder:
         pairs = zip(inner, x.shape, tensor.shape, strict=True)
         added = tuple((entry, size) for entry, size, padded in pairs if size != padded)
         inside = self.read(x, inner, conditions + added)
-        return Operation(tensor.dtype, elementwise.WHERE, [Inside(BOOL, added), inside, *terms])
+        return Operation(tensor.dtype, elementwise.WHERE, [Inside(BOOL, added), inside, *exprs])
 
     def scattered(self, scatter: Tensor, index: Sequence[Dim]) -> tuple[Expr, list[Dim], Access]:
-        """The update at `index`, and the index and the place that it goes to."""
+        """The update at `index`, and the index and the element that it goes to."""
         x, updates, *positions = scatter.inputs
         update, found = self.read(updates, index), [self.read(each, index) for each in positions]
         target = self.look_up(scatter.attrs["target"], found, index, x.shape)

@@ -12,6 +12,15 @@ from onnxjit.ir import dims
 from onnxjit.ir.dims import Application, Dim, Expression, Symbol
 from onnxjit.passes.schedule.layout import typical, typical_stride
 
+# For a vector, roughly. Every other operation counts as one.
+_CYCLES = {
+    **dict.fromkeys(("exp", "log", "expm1", "log1p", "power", "sin", "cos", "atan"), 16),
+    **dict.fromkeys(("tanh", "erf", "sigmoid", "gelu", "gelu_tanh"), 16),
+    "divide": 6,
+    "remainder": 8,
+    "sqrt": 8,
+}
+
 
 def extent(axis: Symbol) -> Dim:
     assert axis.extent is not None
@@ -19,7 +28,7 @@ def extent(axis: Symbol) -> Dim:
 
 
 class LoopNest:
-    """Groups of loop axes for some terms. `index` gives the terms' symbols in these axes.
+    """Groups of loop axes for some expressions. `index` gives their symbols in these axes.
 
     Each group is ordered by its strides in a leading offset. An axis that an access divides is
     split, and neighbours that every access treats as one axis are merged.
@@ -31,7 +40,7 @@ class LoopNest:
         self.terms = expressions.walk(roots)
         self.groups = [list(axes) for axes, _ in groups]
         self.index: dict[Symbol, Dim] = {axis: axis.dim for axes in self.groups for axis in axes}
-        self._indices = list(dict.fromkeys(i for term in self.terms for i in term.indices))
+        self._indices = list(dict.fromkeys(i for expr in self.terms for i in expr.indices))
         self._originals = self._indices
         self._numbers = itertools.count()
         for axes, (_, leading) in zip(self.groups, groups, strict=True):
@@ -50,19 +59,17 @@ class LoopNest:
         self._indices = [dims.substitute(index, values) for index in self._indices]
 
     def _split_one(self, axes: list[Symbol]) -> bool:
-        calls = (call for index in self._indices for call in _calls(index))
-        for call in (call for call in calls if call.function == "floordiv"):
+        applications = (each for index in self._indices for each in _applications(index))
+        for division in (each for each in applications if each.function == "floordiv"):
             for number, axis in enumerate(axes):
-                factor = dims.coefficient(call.left, axis)
-                if not isinstance(factor, int) or factor < 1 or call.right % factor != 0:
+                factor = dims.coefficient(division.left, axis)
+                if not isinstance(factor, int) or factor < 1 or division.right % factor != 0:
                     continue
-                inner = call.right // factor
+                inner = division.right // factor
                 outer = extent(axis) // inner
                 if inner not in (0, 1) and outer not in (0, 1) and outer * inner == extent(axis):
-                    high, low = axes[number : number + 1] = (
-                        self._new_axis(outer),
-                        self._new_axis(inner),
-                    )
+                    high, low = self._new_axis(outer), self._new_axis(inner)
+                    axes[number : number + 1] = high, low
                     self._replace({axis: high.dim * inner + low.dim})
                     return True
         return False
@@ -73,11 +80,11 @@ class LoopNest:
                 (dims.coefficient(i, outer), dims.coefficient(i, inner)) for i in self._indices
             ]
             if all(
-                far is not None
-                and near is not None
-                and outer not in dims.symbols(near)
-                and far == near * extent(inner)
-                for far, near in strides
+                outer_stride is not None
+                and inner_stride is not None
+                and outer not in dims.symbols(inner_stride)
+                and outer_stride == inner_stride * extent(inner)
+                for outer_stride, inner_stride in strides
             ):
                 merged = self._new_axis(extent(outer) * extent(inner))
                 values: dict[Symbol, Dim] = {outer: 0, inner: merged.dim}
@@ -94,7 +101,7 @@ class LoopNest:
             dims.substitute(original, index)
             == dims.substitute(dims.substitute(original, self.index), values)
             for original in self._originals
-            if any(_calls(original))
+            if any(_applications(original))
         )
 
     def stride(self, access: Access, axis: Symbol) -> Dim | None:
@@ -102,7 +109,7 @@ class LoopNest:
         originals = [old for old, new in self.index.items() if axis in dims.symbols(new)]
         for lookup in dims.symbols(access.offset):
             if isinstance(lookup, Lookup) and any(
-                expressions.depends_on(lookup.term, s) for s in originals
+                expressions.depends_on(lookup.expr, s) for s in originals
             ):
                 return None
         return dims.coefficient(dims.substitute(access.offset, self.index), axis)
@@ -111,12 +118,14 @@ class LoopNest:
     def operations(self) -> int:
         """A rough count of the instructions for one element."""
         return sum(
-            _COSTS.get(t.op.name, 1) for t in self.terms if isinstance(t, expressions.Operation)
+            _CYCLES.get(expr.op.name, 1)
+            for expr in self.terms
+            if isinstance(expr, expressions.Operation)
         )
 
     def lanes(self, axis: Symbol, vector_bytes: int) -> int:
         """Fill a register with the widest elements, but no fewer than it has of 32 bits."""
-        widest = max(term.dtype.itemsize for term in self.terms)
+        widest = max(expr.dtype.itemsize for expr in self.terms)
         if widest > 8:
             return 1
         lanes, size = vector_bytes // min(widest, 4), extent(axis)
@@ -124,45 +133,25 @@ class LoopNest:
 
     def cost(self, axis: Symbol | None, vector_bytes: int) -> float:
         """Cycles for each element, roughly, if the lanes run along `axis`."""
-        accesses = [term for term in self.terms if isinstance(term, Access)]
+        accesses = [expr for expr in self.terms if isinstance(expr, Access)]
         if axis is None:
             return self.operations + len(accesses)
         lanes, size = self.lanes(axis, vector_bytes), max(1, typical(extent(axis)))
-        total = float(self.operations)
+        cycles = float(self.operations)
         for access in accesses:
             stride = self.stride(access, axis)
-            scattered = lanes * (2 if access.buffer == expressions.TARGET else 1.2)
+            is_store = access.buffer == expressions.TARGET
+            scattered = lanes * (2 if is_store else 1.2)
             if isinstance(stride, int) and stride in SHORT_STRIDES:
-                scattered = min(
-                    scattered, abs(stride) * (3 if access.buffer == expressions.TARGET else 2)
-                )
-            total += 1 if stride == 1 else 0.5 if stride == 0 else scattered
-        return total * -(-size // lanes) / size
+                scattered = min(scattered, abs(stride) * (3 if is_store else 2))
+            cycles += 1 if stride == 1 else 0.5 if stride == 0 else scattered
+        vectors = -(-size // lanes)
+        return cycles * vectors / size
 
 
-_COSTS = dict.fromkeys(
-    (
-        "exp",
-        "log",
-        "expm1",
-        "log1p",
-        "atan",
-        "tanh",
-        "erf",
-        "sigmoid",
-        "gelu",
-        "gelu_tanh",
-        "sin",
-        "cos",
-        "power",
-    ),
-    16,
-) | {"divide": 6, "remainder": 8, "sqrt": 8}
-
-
-def _calls(dim: Dim) -> Iterator[Application]:
-    for term, _ in dim.ordered_terms if isinstance(dim, Expression) else ():
-        for atom in term:
+def _applications(dim: Dim) -> Iterator[Application]:
+    for monomial, _ in dim.ordered_terms if isinstance(dim, Expression) else ():
+        for atom in monomial:
             if isinstance(atom, Application):
-                yield from _calls(atom.left)
+                yield from _applications(atom.left)
                 yield atom

@@ -1,4 +1,7 @@
-"""The arithmetic of the primitives that work along rows. Each device brings its own `Reducer`."""
+"""The arithmetic of the primitives that reduce. Each device brings its own `Reducer`.
+
+A *reduction* is one set of elements that are combined, such as one row of a softmax.
+"""
 
 from __future__ import annotations
 
@@ -22,111 +25,118 @@ Reader = Callable[[ExprEmitter], Value]
 Combine = Callable[[Value, Value], Value]
 
 
-class Memory(Protocol):
+class ElementCache(Protocol):
     def passes(self, reader: Reader) -> tuple[Reader, Reader]:
-        """How one pass over a row reads its elements, and how the later ones get them again."""
+        """How one pass over a reduction reads its elements, and how later ones get them again."""
 
 
 class Reducer(Protocol):
-    length: Dim
+    length: Dim  # The number of elements in a reduction.
 
-    def each(self, passes: int = 1) -> Iterator[ExprEmitter]: ...
+    def each(self, passes: int = 1) -> Iterator[ExprEmitter]:
+        """Loop over the reductions. Each costs about as much as `passes` plain sums."""
 
-    def elements(self, row: ExprEmitter) -> Iterator[ExprEmitter]: ...
+    def elements(self, reduction: ExprEmitter) -> Iterator[ExprEmitter]:
+        """Loop over the elements of one reduction."""
 
-    def result_position(self, row: ExprEmitter) -> ExprEmitter: ...
+    def result_position(self, reduction: ExprEmitter) -> ExprEmitter:
+        """The emitter that writes the one result of a reduction."""
 
     def fold(
         self,
-        row: ExprEmitter,
+        reduction: ExprEmitter,
         combine: str,
         dtype: DType,
         element: Reader,
         function: Combine | None = None,
     ) -> Value:
-        """Combine `element` over a row with a primitive, or with a cheaper `function` like it."""
+        """Combine every `element` with a primitive, or with a cheaper `function` like it."""
 
-    def keep(self, dtype: DType) -> Memory: ...
+    def keep(self, dtype: DType) -> ElementCache: ...
 
 
 def reduction_exprs(
-    lowering: ExprBuilder, axes: Sequence[int]
+    expr_builder: ExprBuilder, axes: Sequence[int]
 ) -> tuple[Sequence[Dim], Expr, Result]:
     """An index of the anchor's operand, the element there, and the result that it goes into."""
-    anchor = lowering.kernel.anchor
+    anchor = expr_builder.kernel.anchor
     assert anchor is not None
     [x] = anchor.inputs
     index = fresh_index(x.shape)
     kept = [entry for axis, entry in enumerate(index) if axis not in axes]
-    element = lowering.read(x, index)
-    return index, element, lowering.result(index if anchor.rank == x.rank else kept)
+    element = expr_builder.read(x, index)
+    return index, element, expr_builder.result(index if anchor.rank == x.rank else kept)
 
 
 def main_offset(element: Expr) -> Dim:
     """The offset of the read that most axes move."""
-    accesses = [term for term in expressions.walk([element]) if isinstance(term, Access)]
+    accesses = [expr for expr in expressions.walk([element]) if isinstance(expr, Access)]
     return max((a.offset for a in accesses), key=lambda o: len(dims.symbols(o)), default=0)
 
 
-def _reduce(rows: Reducer, anchor: Tensor, element: Expr, result: Result) -> None:
-    for row in rows.each():
-        total = rows.fold(row, anchor.attrs["combine"], anchor.dtype, lambda at: at.value(element))
-        rows.result_position(row).write(result, total)
+def _reduce(reducer: Reducer, anchor: Tensor, element: Expr, result: Result) -> None:
+    for reduction in reducer.each():
+        reduced = reducer.fold(
+            reduction, anchor.attrs["combine"], anchor.dtype, lambda at: at.value(element)
+        )
+        reducer.result_position(reduction).write(result, reduced)
 
 
-def _softmax(rows: Reducer, anchor: Tensor, element: Expr, result: Result) -> None:
-    dtype, kept = anchor.dtype, rows.keep(anchor.dtype)
+def _softmax(reducer: Reducer, anchor: Tensor, element: Expr, result: Result) -> None:
+    dtype, kept = anchor.dtype, reducer.keep(anchor.dtype)
     first, again = kept.passes(lambda at: at.value(element))
-    for row in rows.each(passes=8):
+    for reduction in reducer.each(passes=8):
         # The maximum may pass over a NaN, since the sum does not.
-        top = rows.fold(row, "maximum", dtype, first, Value.max)
-        weigh, weight = kept.passes(lambda at: vecmath.exp_not_positive(again(at) - top))
-        scale = 1 / rows.fold(row, "add", dtype, weigh)
-        for position in rows.elements(row):
-            position.write(result, weight(position) * scale)
+        maximum = reducer.fold(reduction, "maximum", dtype, first, Value.max)
+        weigh, weight = kept.passes(lambda at: vecmath.exp_not_positive(again(at) - maximum))
+        scale = 1 / reducer.fold(reduction, "add", dtype, weigh)
+        for at in reducer.elements(reduction):
+            at.write(result, weight(at) * scale)
 
 
-def _passes(rows: Reducer, element: Expr) -> tuple[Reader, Reader]:
-    """What took computing is kept."""
+def _passes(reducer: Reducer, element: Expr) -> tuple[Reader, Reader]:
+    """A computed element is cached between passes, and one in memory is read again."""
     if isinstance(element, Access):
         return (lambda at: at.value(element),) * 2
-    return rows.keep(element.dtype).passes(lambda at: at.value(element))
+    return reducer.keep(element.dtype).passes(lambda at: at.value(element))
 
 
-def _log_softmax(rows: Reducer, anchor: Tensor, element: Expr, result: Result) -> None:
+def _log_softmax(reducer: Reducer, anchor: Tensor, element: Expr, result: Result) -> None:
     dtype = anchor.dtype
-    first, again = _passes(rows, element)
-    for row in rows.each(passes=8):
-        top = rows.fold(row, "maximum", dtype, first, Value.max)
+    first, again = _passes(reducer, element)
+    for reduction in reducer.each(passes=8):
+        maximum = reducer.fold(reduction, "maximum", dtype, first, Value.max)
         # Terms of exactly 1 are counted apart, as in `reductions.log_sum_exp`.
-        ones = rows.fold(row, "add", INT32, lambda at: again(at).equals(top))
-        rest = rows.fold(row, "add", dtype, lambda at: _exp_below_one(again(at) - top))
+        ones = reducer.fold(reduction, "add", INT32, lambda at: again(at).equals(maximum))
+        rest = reducer.fold(reduction, "add", dtype, lambda at: _exp_below_one(again(at) - maximum))
         logarithm = vecmath.log1p(rest + (ones - 1).convert(dtype))
-        for position in rows.elements(row):
-            position.write(result, again(position) - top - logarithm)
+        for at in reducer.elements(reduction):
+            at.write(result, again(at) - maximum - logarithm)
 
 
 def _exp_below_one(x: Value) -> Value:
     return x.equals(0).select(0, vecmath.exp_not_positive(x))
 
 
-def _normalize(rows: Reducer, anchor: Tensor, element: Expr, result: Result) -> None:
+def _normalize(reducer: Reducer, anchor: Tensor, element: Expr, result: Result) -> None:
     dtype, attrs = anchor.dtype, anchor.attrs
-    first, again = _passes(rows, element)
+    first, again = _passes(reducer, element)
 
-    def mean(row: ExprEmitter, function: Reader) -> Value:
-        return rows.fold(row, "add", dtype, function) / row.builder.value(rows.length, dtype)
+    def mean(reduction: ExprEmitter, function: Reader) -> Value:
+        return reducer.fold(reduction, "add", dtype, function) / reduction.builder.value(
+            reducer.length, dtype
+        )
 
-    for row in rows.each(passes=2):
+    for reduction in reducer.each(passes=2):
         if attrs["center"]:
-            center = mean(row, first)
-            variance = mean(row, lambda at: _square(again(at) - center))
+            center = mean(reduction, first)
+            variance = mean(reduction, lambda at: _square(again(at) - center))
         else:
-            variance = mean(row, lambda at: _square(first(at)))
+            variance = mean(reduction, lambda at: _square(first(at)))
         scale = 1 / (variance + attrs["epsilon"]).intrinsic("sqrt")
-        for position in rows.elements(row):
-            value = again(position) - center if attrs["center"] else again(position)
-            position.write(result, value * scale)
+        for at in reducer.elements(reduction):
+            value = again(at) - center if attrs["center"] else again(at)
+            at.write(result, value * scale)
 
 
 def _square(x: Value) -> Value:

@@ -14,7 +14,7 @@ from onnxjit.ir.primitives.narrow_floats import format_of
 _MANTISSA_BITS = 23
 _BIAS = 127
 _INFINITY = 0xFF << _MANTISSA_BITS
-_QUIET = 1 << _MANTISSA_BITS - 1
+_QUIET = 1 << (_MANTISSA_BITS - 1)
 
 
 def cast(x: Value, dtype: DType) -> Value:
@@ -26,7 +26,7 @@ def cast(x: Value, dtype: DType) -> Value:
     if dtype.is_narrow:
         if dtype.is_float:
             return _narrow_float(x, dtype)
-        return (x & (1 << dtype.bits) - 1).bitcast(dtype)
+        return (x & ((1 << dtype.bits) - 1)).bitcast(dtype)
     return _saturate(x, dtype) if x.dtype.is_float and dtype.is_integer else x.convert(dtype)
 
 
@@ -41,8 +41,8 @@ def _saturate(x: Value, dtype: DType) -> Value:
 
 
 def _widen_integer(x: Value) -> Value:
-    code = x.bitcast(INT8) & (1 << x.dtype.bits) - 1
-    return (code ^ -x.dtype.lowest) + x.dtype.lowest if x.dtype.is_signed else code
+    encoded = x.bitcast(INT8) & ((1 << x.dtype.bits) - 1)
+    return (encoded ^ -x.dtype.lowest) + x.dtype.lowest if x.dtype.is_signed else encoded
 
 
 def _is_native(x: Value, dtype: DType) -> bool:
@@ -52,40 +52,43 @@ def _is_native(x: Value, dtype: DType) -> bool:
 def _through_half(x: Value, dtype: DType) -> Value:
     half = ir.HalfType() if x.lanes == 1 else ir.VectorType(ir.HalfType(), x.lanes)
 
-    def make(code: Any) -> Any:
+    def make(ir_builder: Any) -> Any:
         if dtype is FLOAT16:
-            return code.bitcast(code.fptrunc(x.llvm, half), llvm_type(dtype, x.lanes))
-        return code.fpext(code.bitcast(x.llvm, half), llvm_type(dtype, x.lanes))
+            return ir_builder.bitcast(ir_builder.fptrunc(x.llvm, half), llvm_type(dtype, x.lanes))
+        return ir_builder.fpext(ir_builder.bitcast(x.llvm, half), llvm_type(dtype, x.lanes))
 
     return x.builder.pure("half", (x,), dtype, x.lanes, make)
 
 
 def _widen_float(x: Value) -> Value:
-    dtype, code = x.dtype, x.as_bits(signed=False).convert(INT32)
+    dtype, encoded = x.dtype, x.as_bits(signed=False).convert(INT32)
     if _is_native(x, dtype):
         return _through_half(x, FLOAT32)
     if dtype is BFLOAT16:
-        return (code << 16).bitcast(FLOAT32)
+        return (encoded << 16).bitcast(FLOAT32)
     if dtype is FLOAT8E8M0:
-        # Its lowest value is subnormal in float32, and its highest code is NaN.
-        bits = code << _MANTISSA_BITS
-        return (code.equals(0) | code.equals(0xFF)).select(bits | _QUIET, bits).bitcast(FLOAT32)
+        # Its lowest value is subnormal in float32, and its highest encoding is NaN.
+        bits = encoded << _MANTISSA_BITS
+        return (
+            (encoded.equals(0) | encoded.equals(0xFF)).select(bits | _QUIET, bits).bitcast(FLOAT32)
+        )
 
-    layout, sign_bit = format_of(dtype), 1 << dtype.bits - 1
-    magnitude = code & sign_bit - 1
-    aligned = magnitude << _MANTISSA_BITS - layout.mantissa_bits
-    normal = aligned + (layout.lowest_exponent + _BIAS - 1 << _MANTISSA_BITS)
+    layout, sign_bit = format_of(dtype), 1 << (dtype.bits - 1)
+    magnitude = encoded & (sign_bit - 1)
+    aligned = magnitude << (_MANTISSA_BITS - layout.mantissa_bits)
+    normal = aligned + ((layout.lowest_exponent + _BIAS - 1) << _MANTISSA_BITS)
     if layout.largest_code < sign_bit - 1:
         normal = (magnitude > layout.largest_code).select(aligned | _INFINITY, normal)
     subnormal = magnitude.convert(FLOAT32) * 2.0 ** (layout.lowest_exponent - layout.mantissa_bits)
     bits = (magnitude < 1 << layout.mantissa_bits).select(subnormal.bitcast(INT32), normal)
-    result = (bits | (code & sign_bit) << 32 - dtype.bits).bitcast(FLOAT32)
-    return result if layout.has_negative_zero else code.equals(sign_bit).select(math.nan, result)
+    result = (bits | ((encoded & sign_bit) << (32 - dtype.bits))).bitcast(FLOAT32)
+    return result if layout.has_negative_zero else encoded.equals(sign_bit).select(math.nan, result)
 
 
 def _drop_bits(bits: Value, count: int) -> Value:
     """Shift right, rounding to the nearest and ties to even."""
-    return bits + ((1 << count - 1) - 1) + (bits >> count & 1) >> count
+    below_half = (1 << (count - 1)) - 1
+    return (bits + below_half + ((bits >> count) & 1)) >> count
 
 
 def _narrow_float(x: Value, dtype: DType) -> Value:
@@ -95,16 +98,16 @@ def _narrow_float(x: Value, dtype: DType) -> Value:
     if dtype is BFLOAT16:
         return is_nan.select((bits | _QUIET) >> 16, _drop_bits(bits, 16)).convert(dtype)
 
-    layout, sign_bit = format_of(dtype), 1 << dtype.bits - 1
+    layout, sign_bit = format_of(dtype), 1 << (dtype.bits - 1)
     dropped = _MANTISSA_BITS - layout.mantissa_bits
-    rebiased = abs(x).bitcast(INT32) - (layout.lowest_exponent + _BIAS - 1 << _MANTISSA_BITS)
+    rebiased = abs(x).bitcast(INT32) - ((layout.lowest_exponent + _BIAS - 1) << _MANTISSA_BITS)
     normal = _drop_bits(rebiased, dropped).min(layout.overflow_code)
     # The last place of this number is one subnormal step, so adding it does the rounding.
-    anchor = x.like(2.0 ** (layout.lowest_exponent + dropped))
-    subnormal = (abs(x) + anchor).bitcast(INT32) - anchor.bitcast(INT32)
-    code = (abs(x) < 2.0**layout.lowest_exponent).select(subnormal, normal)
-    code = is_nan.select(layout.nan_code, code)
-    signed = code ^ (bits >> 32 - dtype.bits & sign_bit).bitcast(INT32)
+    rounder = x.like(2.0 ** (layout.lowest_exponent + dropped))
+    subnormal = (abs(x) + rounder).bitcast(INT32) - rounder.bitcast(INT32)
+    encoded = (abs(x) < 2.0**layout.lowest_exponent).select(subnormal, normal)
+    encoded = is_nan.select(layout.nan_code, encoded)
+    signed = encoded ^ ((bits >> (32 - dtype.bits)) & sign_bit).bitcast(INT32)
     if not layout.has_negative_zero:
-        signed = (code & sign_bit - 1).equals(0).select(code, signed)
+        signed = (encoded & (sign_bit - 1)).equals(0).select(encoded, signed)
     return signed.convert(dtype)

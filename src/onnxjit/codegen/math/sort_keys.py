@@ -29,21 +29,23 @@ def sort_key(x: Value, key_type: DType) -> Value:
     return x.bitcast(key_type) ^ key_type.lowest
 
 
-def find_extreme(rows: Reducer, anchor: Tensor, element: Expr, place: Expr, result: Result) -> None:
-    """Find the extreme value, and then its `place`. Neither pass waits on a comparison."""
-    counter = position_type(rows.length)
+def find_extreme(
+    reducer: Reducer, anchor: Tensor, element: Expr, position: Expr, result: Result
+) -> None:
+    """Find the extreme value, and then its `position`. Neither pass waits on a comparison."""
+    index_type = position_type(reducer.length)
     combine = "maximum" if anchor.attrs["largest"] else "minimum"
     # The search is for the least of these marks. NaN sets the sign, and so comes before any number.
-    sign, flip = counter.lowest, counter.highest if anchor.attrs["last"] else 0
-    for row in rows.each(passes=3):
-        extreme = rows.fold(
-            row, combine, element.dtype, lambda at: at.value(element), PAST_NAN[combine]
+    sign, flip = index_type.lowest, index_type.highest if anchor.attrs["last"] else 0
+    for reduction in reducer.each(passes=3):
+        extreme = reducer.fold(
+            reduction, combine, element.dtype, lambda at: at.value(element), PAST_NAN[combine]
         )
 
         def mark(at: ExprEmitter) -> Value:
-            value, number = at.value(element), at.value(place).convert(counter) ^ flip
-            if_number = value.equals(extreme).select(number, counter.highest)
+            value, number = at.value(element), at.value(position).convert(index_type) ^ flip
+            if_number = value.equals(extreme).select(number, index_type.highest)
             return value.not_equals(value).select(number | sign, if_number)
 
-        found = (rows.fold(row, "minimum", counter, mark) & counter.highest) ^ flip
-        rows.result_position(row).write(result, found.convert(INT64))
+        found = (reducer.fold(reduction, "minimum", index_type, mark) & index_type.highest) ^ flip
+        reducer.result_position(reduction).write(result, found.convert(INT64))

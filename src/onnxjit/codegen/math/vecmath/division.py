@@ -77,10 +77,10 @@ def _float_remainder(a: Value, b: Value) -> Value:
         rest = remaining.get()
         stop_if(~(rest >= divisor).any())
         # The divisor times the power of two that leaves one digit of quotient.
-        step = (rest / decompose(rest, 1)[0] * shrunk).max(divisor)
-        digit = (rest / step).intrinsic("floor")
-        head, tail = halves(step)
+        scaled = (rest / decompose(rest, 1)[0] * shrunk).max(divisor)
+        digit = (rest / scaled).intrinsic("floor")
+        head, tail = halves(scaled)
         reduced = rest - digit * head - digit * tail
-        reduced = (reduced < 0).select(reduced + step, reduced)
+        reduced = (reduced < 0).select(reduced + scaled, reduced)
         remaining.set((rest >= divisor).select(reduced, rest))
     return with_sign(remaining.get(), a)

@@ -59,18 +59,19 @@ def scale(x: Value, exponent: Value) -> Value:
 
 def decompose(x: Value, lowest: float) -> tuple[Value, Value]:
     """Write a positive finite x as m * 2^e with m in [lowest, 2 * lowest). Returns m and e."""
-    places = mantissa_bits(x)
+    shift = mantissa_bits(x)
     is_subnormal = x < 2.0 ** (1 - exponent_bias(x))
-    bits = is_subnormal.select(x * 2.0**places, x).as_bits()
-    steps = (bits - x.like(lowest).as_bits()) >> places
-    exponent = steps.convert(INT32).convert(x.dtype)
-    mantissa = (bits - (steps << places)).bitcast(x.dtype)
-    return mantissa, is_subnormal.select(exponent - places, exponent)
+    bits = is_subnormal.select(x * 2.0**shift, x).as_bits()
+    octaves = (bits - x.like(lowest).as_bits()) >> shift
+    exponent = octaves.convert(INT32).convert(x.dtype)
+    mantissa = (bits - (octaves << shift)).bitcast(x.dtype)
+    return mantissa, is_subnormal.select(exponent - shift, exponent)
 
 
 def halves(x: Value) -> tuple[Value, Value]:
     """Split x into its leading half of the bits, and the rest."""
-    head = (x.as_bits() & -1 << mantissa_bits(x) // 2 + 1).bitcast(x.dtype)
+    leading = -1 << (mantissa_bits(x) // 2 + 1)
+    head = (x.as_bits() & leading).bitcast(x.dtype)
     return head, x - head
 
 

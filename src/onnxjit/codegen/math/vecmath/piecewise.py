@@ -20,18 +20,18 @@ _SHIFTER = 1.5 * 2**23
 
 def piecewise(x: Value, function: Callable[[float], float], width: float) -> Value:
     """A `function` that is flat from 14.5 `width`s on, to either side. `width` has few bits."""
-    code, x = x.builder, clamp(x, _FIRST * width, _LAST * width)
+    builder, x = x.builder, clamp(x, _FIRST * width, _LAST * width)
     shifted = x.fma(1 / width, _SHIFTER)
     offset = (shifted - _SHIFTER).fma(-width, x)
 
     def coefficient(table: Array) -> Value:
-        low, high = (code.vector(half.tolist(), FLOAT32) for half in np.split(table, 2))
+        low, high = (builder.vector(half.tolist(), FLOAT32) for half in np.split(table, 2))
         return avx512.look_up(low, high, shifted.as_bits())
 
-    total, *lower = map(coefficient, _fit(function, width)[::-1])
+    result, *lower = map(coefficient, _fit(function, width)[::-1])
     for each in lower:
-        total = total.fma(offset, each)
-    return total
+        result = result.fma(offset, each)
+    return result
 
 
 @cache

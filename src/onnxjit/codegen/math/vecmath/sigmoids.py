@@ -1,4 +1,4 @@
-"""S-shaped functions, which run in the epilogues of matrix products: one path, and no gather."""
+"""S-shaped functions, which run in the epilogues of GEMMs: one path, and no gather."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from onnxjit.codegen.llvm.values import Value, llvm_type
 from onnxjit.codegen.math.vecmath import coefficients
 from onnxjit.codegen.math.vecmath.floats import polynomial, with_sign
 
-_PLACES = 1280  # Enough bits of pi for the largest float64.
+_PI_BITS = 1280  # Enough bits of pi for the largest float64.
 _WINDOW = 256  # The bits of 2 / pi that matter to one argument.
 _HUGE = 2.0**20  # Below this, a count of quarter turns times 33 bits of pi is exact.
 _SHIFTER = 1.5 * 2.0**52
@@ -21,15 +21,16 @@ _SHIFTER = 1.5 * 2.0**52
 
 @cache
 def _half_pi() -> int:
-    """pi / 2 times 2^_PLACES, by Euler's series: the sum of k! / (2k + 1)!!."""
-    total, term, k = 0, 1 << _PLACES + 16, 0
+    """pi / 2 times 2^_PI_BITS, by Euler's series: the sum of k! / (2k + 1)!!."""
+    total, term, k = 0, 1 << (_PI_BITS + 16), 0
     while term:
         total, term, k = total + term, term * (k + 1) // (2 * k + 3), k + 1
     return total >> 16
 
 
 def _half_pi_part(skipped: int, count: int) -> float:
-    bits = _half_pi() >> _PLACES + 1 - skipped - count & (1 << count) - 1
+    """`count` bits of pi / 2, after its `skipped` leading ones."""
+    bits = (_half_pi() >> (_PI_BITS + 1 - skipped - count)) & ((1 << count) - 1)
     return math.ldexp(bits, 1 - skipped - count)
 
 
@@ -77,22 +78,24 @@ def _huge_quarter_turns(x: Value) -> tuple[Value, Value]:
 
     The bits of 2 / pi above a window add whole turns only, and those below it are negligible.
     """
-    mantissa = x.as_bits() & (1 << 52) - 1 | 1 << 52
+    mantissa = (x.as_bits() & ((1 << 52) - 1)) | (1 << 52)
     exponent = (x.as_bits() >> 52) - 1075
-    shift = _PLACES - (_WINDOW - 2) - exponent
-    table, window = ir.IntType(_PLACES), ir.IntType(_WINDOW)
+    shift = _PI_BITS - (_WINDOW - 2) - exponent
+    table, window = ir.IntType(_PI_BITS), ir.IntType(_WINDOW)
 
-    def multiply(code: Any) -> Any:
-        inverse = table((1 << 2 * _PLACES) // _half_pi())
-        bits = code.trunc(code.lshr(inverse, code.zext(shift.llvm, table)), window)
-        product = code.mul(bits, code.zext(mantissa.llvm, window))
-        return code.bitcast(product, llvm_type(INT64, 4))
+    def multiply(ir_builder: Any) -> Any:
+        inverse = table((1 << 2 * _PI_BITS) // _half_pi())
+        bits = ir_builder.trunc(
+            ir_builder.lshr(inverse, ir_builder.zext(shift.llvm, table)), window
+        )
+        product = ir_builder.mul(bits, ir_builder.zext(mantissa.llvm, window))
+        return ir_builder.bitcast(product, llvm_type(INT64, 4))
 
     words = x.builder.pure("quarter turns", (x, mantissa, shift), INT64, 4, multiply)
     # The top two bits count quarter turns. A float64 holds each 32 bits of the fraction exactly.
     top = words.lane(3)
-    count = top + (1 << 61) >> 62
-    fraction = (top - (count << 62) >> 32).convert(FLOAT64) * 2.0**-30
+    count = (top + (1 << 61)) >> 62
+    fraction = ((top - (count << 62)) >> 32).convert(FLOAT64) * 2.0**-30
     for piece in range(1, 5):
         digits = words.bitcast(UINT32).lane(7 - piece)
         fraction += digits.convert(FLOAT64) * 2.0 ** (-30 - 32 * piece)
