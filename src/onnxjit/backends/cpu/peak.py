@@ -18,27 +18,31 @@ from onnxjit.codegen.llvm.object_code import assemble
 from onnxjit.passes.dump import Dump
 from onnxjit.runtime import memory, native
 
-# Enough independent sums to fill two pipelines, and few enough for 16 registers.
-_SUMS = 12
-_STEPS = 4_000_000
+# Enough independent accumulators to fill two pipelines, and few enough for 16 registers.
+_ACCUMULATORS = 12
+_ITERATIONS = 4_000_000
 # Past every cache, and read as several streams, which is how a core reads fastest.
 _READ_BYTES = 256 << 20
 _STREAMS = 4
+_PAGE_BYTES = 4096
 
 
 def float32_operations(threads: int) -> float:
-    """Multiplications and additions per second."""
+    """Floating-point operations per second. A multiply-add counts as two."""
     lanes = targets.current().lanes(FLOAT32)
     buffers = [memory.allocate(1 << 10) for _ in range(threads)]
     for buffer in buffers:
         buffer[:] = 0
-    seconds = _time_threads(lambda n: _functions()[0](memory.address(buffers[n]), _STEPS), threads)
-    return 2 * _SUMS * lanes * _STEPS * threads / seconds
+    seconds = _time_threads(
+        lambda n: _functions()[0](memory.address(buffers[n]), _ITERATIONS), threads
+    )
+    return 2 * _ACCUMULATORS * lanes * _ITERATIONS * threads / seconds
 
 
 def read_bandwidth(threads: int) -> float:
     """Bytes per second from main memory."""
-    block, share = memory.allocate(_READ_BYTES), _READ_BYTES // threads >> 12 << 12
+    block = memory.allocate(_READ_BYTES)
+    share = _READ_BYTES // threads // _PAGE_BYTES * _PAGE_BYTES
     block[:] = 0
     start, floats = memory.address(block), share // FLOAT32.itemsize
     seconds = _time_threads(
@@ -62,26 +66,28 @@ def _time_threads(function: Callable[[int], None], threads: int) -> float:
 def _functions() -> list[Any]:
     module = Module(targets.current())
     lanes = module.target.lanes(FLOAT32)
-    with Builder(module, "multiply", [Address(FLOAT32), INT64]) as code:
-        data, steps = code.arguments
+    with Builder(module, "multiply", [Address(FLOAT32), INT64]) as builder:
+        data, iterations = builder.arguments
         factor = data.load(lanes)
-        sums = [code.variable((data + n * lanes).load(lanes)) for n in range(_SUMS)]
-        with code.loop(0, steps):
-            for total in sums:
-                total.set(total.get().fma(factor, factor))
-        for number, total in enumerate(sums):
-            (data + number * lanes).store(total.get())
-    with Builder(module, "read", [Address(FLOAT32), INT64]) as code:
-        data, length = code.arguments
-        sums = [code.variable(data.load(lanes)) for _ in range(_STREAMS)]
-        with code.loop(0, length, lanes) as offset:
-            for number, total in enumerate(sums):
-                total.set(total.get() + (data + (length * number + offset)).load(lanes))
-        for number, total in enumerate(sums):
-            (data + number * lanes).store(total.get())
-    jit, builder = native.create_jit(), llvm.JITLibraryBuilder()
-    builder.add_object_img(assemble(module, "peak", Dump()).code)
-    library = builder.export_symbol("multiply").export_symbol("read").link(jit, "peak")
+        accumulators = [
+            builder.variable((data + n * lanes).load(lanes)) for n in range(_ACCUMULATORS)
+        ]
+        with builder.loop(0, iterations):
+            for accumulator in accumulators:
+                accumulator.set(accumulator.get().fma(factor, factor))
+        for number, accumulator in enumerate(accumulators):
+            (data + number * lanes).store(accumulator.get())
+    with Builder(module, "read", [Address(FLOAT32), INT64]) as builder:
+        data, length = builder.arguments
+        accumulators = [builder.variable(data.load(lanes)) for _ in range(_STREAMS)]
+        with builder.loop(0, length, lanes) as offset:
+            for number, accumulator in enumerate(accumulators):
+                accumulator.set(accumulator.get() + (data + (length * number + offset)).load(lanes))
+        for number, accumulator in enumerate(accumulators):
+            (data + number * lanes).store(accumulator.get())
+    jit, linker = native.create_jit(), llvm.JITLibraryBuilder()
+    linker.add_object_img(assemble(module, "peak", Dump()).code)
+    library = linker.export_symbol("multiply").export_symbol("read").link(jit, "peak")
     native.keep_forever((jit, library))
     prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
     return [prototype(library[name]) for name in ("multiply", "read")]

@@ -19,23 +19,20 @@ from onnxjit.ir.tensor import Tensor, node
 from onnxjit.passes.rewrite.engine import Outcome, rule
 from onnxjit.passes.schedule.layout import fresh_index, symbols_of, typical
 
-# A tile's rows, and the elements in each. The last tile along an axis also takes the remainder.
-_TILE_ROWS, _TILE_COLUMNS = 32, 128
-_SMALLEST_SQUARE, _LARGEST_SQUARE = 8, 16
-
 
 @rule(views.PAD)
-def pad_short_runs_together(tensor: Tensor, machine: LoweringContext) -> Outcome:
+def pad_short_runs_together(tensor: Tensor, context: LoweringContext) -> Outcome:
     """Join short axes, such as colours, to the padded one before them, to fill the vectors."""
     x, filler = tensor.inputs
     axis = max(a for a in range(x.rank) if x.shape[a] != tensor.shape[a])
-    run = dims.product(x.shape[axis + 1 :])
-    is_row_major = machine.layouts.order(x) == tuple(range(x.rank))
-    if not (isinstance(run, int) and 1 < run < _SMALLEST_SQUARE and is_row_major):
+    inner_size = dims.product(x.shape[axis + 1 :])
+    is_row_major = context.layouts.order(x) == tuple(range(x.rank))
+    min_square = context.target.tuning.loops.min_square
+    if not (isinstance(inner_size, int) and 1 < inner_size < min_square and is_row_major):
         return None
-    before = (*tensor.attrs["before"][:axis], tensor.attrs["before"][axis] * run)
-    shape = (*tensor.shape[:axis], tensor.shape[axis] * run)
-    inputs = [x.reshape((*x.shape[:axis], x.shape[axis] * run)), filler.reshape(shape)]
+    before = (*tensor.attrs["before"][:axis], tensor.attrs["before"][axis] * inner_size)
+    shape = (*tensor.shape[:axis], tensor.shape[axis] * inner_size)
+    inputs = [x.reshape((*x.shape[:axis], x.shape[axis] * inner_size)), filler.reshape(shape)]
     return node(views.PAD, inputs, x.dtype, shape, before=before).reshape(tensor.shape)
 
 
@@ -50,30 +47,33 @@ def write_elements(writer: KernelWriter, index: Sequence[Dim], result: Result) -
     nest = LoopNest([result.value, result.place], [(symbols_of(index), result.place.offset)])
     [axes] = nest.groups
     for axis in axes[:-1]:
+        side = min(typical(extent(axis)), typical(extent(axes[-1])))
+        if side < writer.target.tuning.loops.min_square:
+            continue
         if reads := _transposed_reads(nest, result.place, axis, axes[-1]):
-            _Tiles(writer, nest, axis, reads).write(result)
+            _Tiles(writer, nest, axis, reads).emit(result)
             return
     loops = Loops(nest, writer.target.vector_bytes)
     with writer.phase() as phase:
-        for position in loops.in_parallel(phase, axes):
-            loops.locate(position).write(result)
+        for emitter in loops.in_parallel(phase, axes):
+            loops.locate(emitter).write(result)
 
 
-def _transposed_reads(nest: LoopNest, place: Access, rows: Symbol, columns: Symbol) -> list[Access]:
-    """The reads whose neighbours lie along `rows`, while those of `place` lie along `columns`."""
-    if nest.stride(place, columns) != 1 or not _is_fixed(nest.stride(place, rows)):
-        return []
-    if min(typical(extent(rows)), typical(extent(columns))) < _SMALLEST_SQUARE:
+def _transposed_reads(
+    nest: LoopNest, destination: Access, rows: Symbol, columns: Symbol
+) -> list[Access]:
+    """The reads that are contiguous along `rows`, while `destination` is so along `columns`."""
+    if nest.stride(destination, columns) != 1 or not _is_fixed(nest.stride(destination, rows)):
         return []
     return [
-        term
-        for term in nest.terms
-        if isinstance(term, Access)
-        and not term.conditions
-        and term.dtype.itemsize <= 8
-        and not any(isinstance(symbol, Lookup) for symbol in dims.symbols(term.offset))
-        and nest.stride(term, rows) == 1
-        and _is_fixed(stride := nest.stride(term, columns))
+        expr
+        for expr in nest.terms
+        if isinstance(expr, Access)
+        and not expr.conditions
+        and expr.dtype.itemsize <= 8
+        and not any(isinstance(symbol, Lookup) for symbol in dims.symbols(expr.offset))
+        and nest.stride(expr, rows) == 1
+        and _is_fixed(stride := nest.stride(expr, columns))
         and stride not in (0, 1, *SHORT_STRIDES)
     ]
 
@@ -83,7 +83,10 @@ def _is_fixed(stride: Dim | None) -> bool:
 
 
 class _Tiles:
-    """Each task transposes a tile of some reads into its own memory, and loops over that."""
+    """Each task transposes a tile of some reads into its own memory, and loops over that.
+
+    The last tile along an axis also takes the remainder, so it may be almost twice as long.
+    """
 
     def __init__(
         self, writer: KernelWriter, nest: LoopNest, rows: Symbol, reads: list[Access]
@@ -92,9 +95,11 @@ class _Tiles:
         [self.axes] = nest.groups
         self.rows, self.columns = rows, self.axes[-1]
         self.loops = Loops(nest, writer.target.vector_bytes, [self.columns])
-        self.blocks = dict.fromkeys(self.axes, 1) | {rows: _TILE_ROWS, self.columns: _TILE_COLUMNS}
+        self.tuning = writer.target.tuning.loops
+        tile = {rows: self.tuning.tile_rows, self.columns: self.tuning.tile_columns}
+        self.blocks = dict.fromkeys(self.axes, 1) | tile
 
-    def write(self, result: Result) -> None:
+    def emit(self, result: Result) -> None:
         counts = [_count_blocks(extent(axis), block) for axis, block in self.blocks.items()]
         work = dims.product(map(extent, self.axes)) * (4 + self.nest.operations) // 16
         with self.phase as phase, phase.tasks(dims.product(counts), work) as task:
@@ -102,9 +107,9 @@ class _Tiles:
             corner = ExprEmitter(phase, {a: numbers[a] * block for a, block in self.blocks.items()})
             height, width = (self._length(corner, axis) for axis in (self.rows, self.columns))
             if [result.value] == self.reads:
-                target = self.loops.locate(corner).pointer(result.place)
+                destination = self.loops.locate(corner).pointer(result.place)
                 pitch = self._stride(result.place, self.rows)
-                self._transpose(self.reads[0], corner, target, pitch, height, width)
+                self._transpose(self.reads[0], corner, destination, pitch, height, width)
             else:
                 self._compute(result, corner, height, width)
 
@@ -112,8 +117,8 @@ class _Tiles:
         size, block = extent(axis), self.blocks[axis]
         if size % block == 0 or _count_blocks(size, block) == 1:
             return block if size % block == 0 else size
-        left = self.phase.index(size - corner.index[axis])
-        return self.phase.as_dim((left < 2 * block).select(left, block), 2 * block)
+        remaining = self.phase.index(size - corner.index[axis])
+        return self.phase.as_dim((remaining < 2 * block).select(remaining, block), 2 * block)
 
     def _stride(self, access: Access, axis: Symbol) -> Dim:
         stride = self.nest.stride(access, axis)
@@ -124,29 +129,32 @@ class _Tiles:
         self,
         read: Access,
         corner: ExprEmitter,
-        target: Pointer,
+        destination: Pointer,
         pitch: Dim,
         height: Dim,
         width: Dim,
     ) -> None:
         sides = [size for size in (height, width) if isinstance(size, int)]
-        side = min(_LARGEST_SQUARE, self.writer.target.lanes(read.dtype), *sides)
-        routine = self.writer.use(Transposition(read.dtype.itemsize, 1 << side.bit_length() - 1))
+        side = min(self.tuning.max_square, self.writer.target.lanes(read.dtype), *sides)
+        power_of_two = 1 << (side.bit_length() - 1)
+        routine = self.writer.use(Transposition(read.dtype.itemsize, power_of_two))
         source, stride = self.loops.locate(corner).pointer(read), self._stride(read, self.columns)
-        self.phase.call(routine, None, source, stride, target, pitch, width, height)
+        self.phase.call(routine, None, source, stride, destination, pitch, width, height)
 
     def _compute(self, result: Result, corner: ExprEmitter, height: Dim, width: Dim) -> None:
         # A pitch that is no power of two spreads the rows over the sets of the cache.
-        phase, pitch = self.phase, 2 * _TILE_COLUMNS + _LARGEST_SQUARE
-        tiles = {read: phase.memory(read.dtype, 2 * _TILE_ROWS * pitch) for read in self.reads}
+        phase, pitch = self.phase, 2 * self.tuning.tile_columns + self.tuning.max_square
+        tile_size = 2 * self.tuning.tile_rows * pitch
+        tiles = {read: phase.memory(read.dtype, tile_size) for read in self.reads}
         for read, tile in tiles.items():
             self._transpose(read, corner, tile, pitch, height, width)
         with phase.repeat(height) as row:
             start = corner.at({self.rows: corner.index[self.rows] + row})
-            for step in vector_chunks(phase, width, self.loops.lanes):
-                at = self.loops.locate(start.along(self.columns, step, start.index[self.columns]))
+            for chunk in vector_chunks(phase, width, self.loops.lanes):
+                at = self.loops.locate(start.along(self.columns, chunk, start.index[self.columns]))
                 for read, tile in tiles.items():
-                    at.supply(read, (tile + (row * pitch + step.start)).load(step.lanes, step.mask))
+                    pointer = tile + (row * pitch + chunk.start)
+                    at.supply(read, pointer.load(chunk.lanes, chunk.mask))
                 at.write(result)
 
 

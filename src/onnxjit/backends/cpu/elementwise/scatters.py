@@ -28,20 +28,21 @@ def _apply_updates(writer: KernelWriter) -> None:
     anchor = writer.anchor
     updates = anchor.inputs[1]
     index = fresh_index(updates.shape)
-    update, target, place = writer.scattered(anchor, index)
+    update, destination_index, destination = writer.scattered(anchor, index)
 
-    # Updates that differ on an axis which the target repeats never meet, so threads can share it.
+    # Updates that differ on an axis of the destination index never collide, so threads share it.
     axes, row_major = symbols_of(index), views.flatten_index(index, updates.shape)
-    apart = list(takewhile(lambda axis: axis.dim in target, axes))
-    nest = LoopNest([update, place], [(apart, row_major), (axes[len(apart) :], row_major)])
+    independent = list(takewhile(lambda axis: axis.dim in destination_index, axes))
+    groups = [(independent, row_major), (axes[len(independent) :], row_major)]
+    nest = LoopNest([update, destination], groups)
     shared, ordered = nest.groups
-    # Lanes must not meet either.
-    neighbours = [axis for axis in (shared + ordered)[-1:] if nest.stride(place, axis) == 1]
+    # Nor may two lanes write one element.
+    neighbours = [axis for axis in (shared + ordered)[-1:] if nest.stride(destination, axis) == 1]
     loops = Loops(nest, writer.target.vector_bytes, neighbours)
     with writer.phase() as phase:
         for part in loops.in_parallel(phase, shared, dims.product(map(extent, ordered))):
-            for position in map(loops.locate, loops.in_order(part, ordered)):
-                value = position.value(update)
+            for emitter in map(loops.locate, loops.in_order(part, ordered)):
+                value = emitter.value(update)
                 if combine := anchor.attrs["combine"]:
-                    value = elementwise.OPERATIONS[combine](position.value(place), value)
-                position.store(place, value)
+                    value = elementwise.OPERATIONS[combine](emitter.value(destination), value)
+                emitter.store(destination, value)

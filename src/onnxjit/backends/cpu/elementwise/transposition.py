@@ -12,7 +12,7 @@ from onnxjit.codegen.llvm.shuffles import transpose
 
 @dataclass(frozen=True)
 class Transposition:
-    """(source, its row stride, target, its row stride, the source's rows, its columns)."""
+    """Takes a source and a destination, each with its row stride, then the source's shape."""
 
     itemsize: int
     lanes: int
@@ -23,20 +23,24 @@ class Transposition:
 
     def emit(self, module: Module) -> None:
         element, lanes = Address(dtypes.integer(8 * self.itemsize, signed=False)), self.lanes
-        with Builder(module, self.name, [element, INT64, element, INT64, INT64, INT64]) as code:
-            source, source_stride, target, target_stride, rows, columns = code.arguments
-            with code.if_then((rows < lanes) | (columns < lanes)):
-                with code.loop(0, columns) as column, code.loop(0, rows) as row:
-                    target[column * target_stride + row] = source[row * source_stride + column]
-                code.ret()
-            with code.loop(0, columns, lanes) as column, code.loop(0, rows, lanes) as row:
+        parameters = (element, INT64, element, INT64, INT64, INT64)
+        with Builder(module, self.name, parameters) as builder:
+            source, source_stride, destination, destination_stride, rows, columns = (
+                builder.arguments
+            )
+            with builder.if_then((rows < lanes) | (columns < lanes)):
+                with builder.loop(0, columns) as column, builder.loop(0, rows) as row:
+                    value = source[row * source_stride + column]
+                    destination[column * destination_stride + row] = value
+                builder.ret()
+            with builder.loop(0, columns, lanes) as column, builder.loop(0, rows, lanes) as row:
                 # The last square overlaps the one before it, so that none needs a mask.
                 row, column = row.min(rows - lanes), column.min(columns - lanes)
                 pointer, square = source + (row * source_stride + column), []
                 for _ in range(lanes):
                     square.append(pointer.load(lanes))
                     pointer += source_stride
-                pointer = target + (column * target_stride + row)
+                pointer = destination + (column * destination_stride + row)
                 for vector in transpose(square):
                     pointer.store(vector)
-                    pointer += target_stride
+                    pointer += destination_stride

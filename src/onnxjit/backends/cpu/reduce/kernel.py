@@ -8,14 +8,14 @@ from onnxjit.codegen.loops.reductions import FORMULAS, reduction_exprs
 from onnxjit.ir.primitives import reductions
 
 
-def write_rows(writer: KernelWriter) -> None:
+def write_reduction(writer: KernelWriter) -> None:
     anchor, axes = writer.anchor, writer.anchor.attrs["axes"]
     with writer.phase() as phase:
         index, element, result = reduction_exprs(writer, axes)
         roots = [element, result.value, result.place]
-        rows = ReductionLoops(phase, roots, index, axes, light=anchor.op is reductions.REDUCE)
-        FORMULAS[anchor.op](rows, anchor, element, result)
+        reducer = ReductionLoops(phase, roots, index, axes, light=anchor.op is reductions.REDUCE)
+        FORMULAS[anchor.op](reducer, anchor, element, result)
 
 
 for _primitive in FORMULAS:
-    template(_primitive)(write_rows)
+    template(_primitive)(write_reduction)

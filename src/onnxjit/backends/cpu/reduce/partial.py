@@ -1,4 +1,4 @@
-"""Threads share out the results of a reduction, so few results go through partial ones."""
+"""Splits reductions that are too few for the threads into parts, and then combines those."""
 
 from __future__ import annotations
 
@@ -10,19 +10,18 @@ from onnxjit.ir.tensor import Primitive, Role, Tensor, node
 from onnxjit.passes.rewrite.engine import Outcome, rule
 from onnxjit.passes.schedule.layout import fresh_index
 
-# So many results may all fall to one task.
-_FEW_RESULTS = 16
-_MAX_PARTS, _MIN_PART_ELEMENTS = 256, 1 << 15
+_MAX_PARTS = 256
 
-# Like `REDUCE`, with a further last axis. Each element is folded into some one place along it.
+# Like `REDUCE`, with a further last axis. Each element is folded into one entry along it.
 PARTIAL_REDUCE = Primitive("partial_reduce", Role.ANCHOR)
 
 
 @rule(reductions.REDUCE)
-def reduce_in_parts(tensor: Tensor, machine: LoweringContext) -> Outcome:
+def reduce_in_parts(tensor: Tensor, context: LoweringContext) -> Outcome:
     [x], combine = tensor.inputs, tensor.attrs["combine"]
-    has_few = isinstance(tensor.size, int) and 0 < tensor.size <= _FEW_RESULTS
-    parts = dims.minimum(dims.maximum(x.size // _MIN_PART_ELEMENTS, 1), _MAX_PARTS)
+    tuning = context.target.tuning.reductions
+    has_few = isinstance(tensor.size, int) and 0 < tensor.size <= tuning.max_results_to_split
+    parts = dims.minimum(dims.maximum(x.size // tuning.min_part_elements, 1), _MAX_PARTS)
     if not has_few or parts == 1 or x.op is PARTIAL_REDUCE:
         return None
     partial = node(PARTIAL_REDUCE, [x], x.dtype, (*tensor.shape, parts), **tensor.attrs)
@@ -38,7 +37,7 @@ def write_partial_reduction(writer: KernelWriter) -> None:
     result = writer.result([*(entry for a, entry in enumerate(index) if a not in axes), part])
     [symbol], roots = dims.symbols(part), [element, result.value, result.place]
     with writer.phase() as phase:
-        rows = ReductionLoops(phase, roots, index, axes, light=True, part=symbol)
-        for row in rows.each():
-            total = rows.fold(row, combine, x.dtype, lambda at: at.value(element))
-            rows.result_position(row).write(result, total)
+        reducer = ReductionLoops(phase, roots, index, axes, light=True, part=symbol)
+        for reduction in reducer.each():
+            reduced = reducer.fold(reduction, combine, x.dtype, lambda at: at.value(element))
+            reducer.result_position(reduction).write(result, reduced)

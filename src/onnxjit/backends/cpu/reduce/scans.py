@@ -19,25 +19,25 @@ def write_scan(writer: KernelWriter) -> None:
     element, result = writer.read(anchor.inputs[0], index), writer.result(index)
     with writer.phase() as phase:
         roots, axes = [element, result.value, result.place], [anchor.attrs["axis"]]
-        rows = ReductionLoops(
+        reducer = ReductionLoops(
             phase, roots, index, axes, in_order=True, in_vectors=may_regroup(anchor), light=True
         )
-        lanes = rows.loops.lanes
-        for row in rows.each(passes=2):
-            before = phase.variable(phase.constant(identity, anchor.dtype, lanes))
-            for position in rows.elements(row):
-                values = position.value(element).splat(lanes)
-                if rows.along_row and lanes > 1:
-                    if position.mask is not None:
-                        values = position.mask.select(values, identity)
+        lanes = reducer.loops.lanes
+        for reduction in reducer.each(passes=2):
+            accumulator = phase.variable(phase.constant(identity, anchor.dtype, lanes))
+            for emitter in reducer.elements(reduction):
+                values = emitter.value(element).splat(lanes)
+                if reducer.along_reduction and lanes > 1:
+                    if emitter.mask is not None:
+                        values = emitter.mask.select(values, identity)
                     values = _scan_lanes(values, combine, identity)
-                    totals = combine(before.get(), values)
+                    totals = combine(accumulator.get(), values)
                     # The same as the last lane of `totals`, without a shuffle in the chain.
-                    before.set(combine(before.get(), values.shuffle([lanes - 1] * lanes)))
+                    accumulator.set(combine(accumulator.get(), values.shuffle([lanes - 1] * lanes)))
                 else:
-                    totals = combine(before.get(), values)
-                    before.set(totals)
-                position.write(result, totals)
+                    totals = combine(accumulator.get(), values)
+                    accumulator.set(totals)
+                emitter.write(result, totals)
 
 
 def _scan_lanes(values: Value, combine: Combine, identity: float) -> Value:

@@ -9,20 +9,25 @@ from onnxjit.ir.primitives import reductions
 from onnxjit.passes.rewrite.engine import Outcome, rule
 from onnxjit.passes.schedule.layout import typical
 
-_MIN_CHANNELS, _SHORTEST_ROW = 64, 1024
-
 
 @rule(reductions.NORMALIZE)
-def normalize_in_passes(tensor: Tensor, machine: LoweringContext) -> Outcome:
-    """One kernel would take a cache line from each of many far places, three times over.
+def normalize_in_passes(tensor: Tensor, context: LoweringContext) -> Outcome:
+    """One kernel would read cache lines that lie far apart, three times over.
 
-    Apart, the statistics take several lines at once, and the last pass goes in memory's order.
+    In separate kernels, the statistics read several adjacent lines at once, and the last pass runs
+    in memory order.
     """
     [x], axes = tensor.inputs, tensor.attrs["axes"]
-    inner = [axis for axis in machine.layouts.order(x) if x.shape[axis] != 1][-1:]
-    if not inner or inner[0] in axes or typical(x.shape[inner[0]]) < _MIN_CHANNELS:
+    tuning = context.target.tuning.reductions
+    inner = [axis for axis in context.layouts.order(x) if x.shape[axis] != 1][-1:]
+    if (
+        not inner
+        or inner[0] in axes
+        or typical(x.shape[inner[0]]) < tuning.min_strided_norm_channels
+    ):
         return None
-    if dims.known_at_most(dims.product(x.shape[axis] for axis in axes), _SHORTEST_ROW):
+    length = dims.product(x.shape[axis] for axis in axes)
+    if dims.known_at_most(length, tuning.max_fused_norm_length):
         return None
     centered = opposite = x
     if tensor.attrs["center"]:

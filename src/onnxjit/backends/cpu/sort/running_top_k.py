@@ -11,27 +11,25 @@ from onnxjit.codegen.llvm.shuffles import shift_up
 from onnxjit.codegen.llvm.values import Pointer, Value
 from onnxjit.ir.dims import Dim
 
-# The most vectors that the keys of the leaders may fill.
-_MAX_REGISTERS = 4
-
 
 class RunningTopK(Protocol):
     def clear(self) -> None: ...
 
     def threshold(self) -> Value:
-        """A key that is not above this one cannot lead, once there are enough leaders."""
+        """A key that is not above this one cannot enter the top k, once that is full."""
 
     def add(self, key: Value, position: Value) -> None:
-        """Positions rise, and none is left out before there are enough leaders."""
+        """Positions rise, and none is left out before the top k is full."""
 
     def finish(self) -> Pointer:
-        """The positions of the leaders, the best first."""
+        """The positions of the top k, the best first."""
 
 
 def choose_running_top_k(
     writer: KernelWriter, phase: Phase, count: Dim, key_type: DType, position_type: DType
 ) -> RunningTopK:
-    if isinstance(count, int) and count <= _MAX_REGISTERS * phase.target.lanes(key_type):
+    max_in_registers = phase.target.tuning.sort.max_top_k_vectors * phase.target.lanes(key_type)
+    if isinstance(count, int) and count <= max_in_registers:
         return _InRegisters(phase, count, key_type, position_type)
     sort = writer.use(Sort(key_type, position_type))
     return _InMemory(phase, count, key_type, position_type, sort)
@@ -58,7 +56,9 @@ class _InRegisters:
         ranks = self.phase.vector(range(self.lanes), positions.dtype)
         above = shift_up(keys, 1, key.dtype.highest)
         # Lanes from `position` on are still empty.
-        beaten, moves = (keys < key) | (ranks >= position), (above < key) | (ranks > position)
+        beaten = (keys < key) | (ranks >= position)
+        # Where the lane above is beaten too, its entry moves down. Elsewhere the new one enters.
+        moves = (above < key) | (ranks > position)
         self.keys.set(keys.max(above.min(key)))
         entering = moves.select(shift_up(positions, 1, 0), position)
         self.positions.set(beaten.select(entering, positions))
@@ -70,7 +70,7 @@ class _InRegisters:
 
 
 class _InMemory:
-    """A list that is sorted, and cut back to the leaders, whenever it has doubled."""
+    """A list that is sorted, and cut back to the top k, whenever it has doubled."""
 
     def __init__(
         self, phase: Phase, count: Dim, key_type: DType, position_type: DType, sort: str

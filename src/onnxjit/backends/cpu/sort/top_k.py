@@ -18,24 +18,22 @@ from onnxjit.ir.dims import Dim
 from onnxjit.ir.primitives.sorting import ARG_REDUCE, TOP_K
 from onnxjit.passes.schedule.layout import fresh_index, symbols_of
 
-_CYCLES_PER_LEADER = 100
-
 
 @template(ARG_REDUCE)
 def write_arg_reduce(writer: KernelWriter) -> None:
     axis = writer.anchor.attrs["axis"]
     index, element, result = reduction_exprs(writer, [axis])
-    place = Index(INT64, index[axis])
+    position = Index(INT64, index[axis])
     with writer.phase() as phase:
-        rows = ReductionLoops(
-            phase, [element, place, result.value, result.place], index, [axis], light=True
+        reducer = ReductionLoops(
+            phase, [element, position, result.value, result.place], index, [axis], light=True
         )
-        find_extreme(rows, writer.anchor, element, place, result)
+        find_extreme(reducer, writer.anchor, element, position, result)
 
 
 @template(TOP_K)
 def write_top_k(writer: KernelWriter) -> None:
-    """Pass over each row in vectors, and stop only for elements that beat the last leader."""
+    """Pass over the elements in vectors, and stop only for those that beat the k-th so far."""
     anchor = writer.anchor
     [x], axis = anchor.inputs, anchor.attrs["axis"]
     length, count = x.shape[axis], anchor.shape[axis]
@@ -47,37 +45,41 @@ def write_top_k(writer: KernelWriter) -> None:
     key_type = dtypes.integer(max(32, x.dtype.bits), signed=True)
     lanes = writer.target.lanes(key_type) if length != 1 else 1
     counts = [size for other, size in enumerate(x.shape) if other != axis and size != 1]
-    rows = dims.product(counts)
+    reductions = dims.product(counts)
     with writer.phase() as phase:
-        leaders = choose_running_top_k(writer, phase, count, key_type, position_type(length))
-        tasks = rows * dims.minimum(count, 1)
-        with phase.tasks(tasks, rows * (length + count * _CYCLES_PER_LEADER)) as task:
-            row = ExprEmitter(phase, dict(zip(others, phase.split(task, counts), strict=True)))
-            leaders.clear()
-            for step in vector_chunks(phase, length, lanes):
-                at = row.along(next(iter(dims.symbols(index[axis])), None), step)
+        top_k = choose_running_top_k(writer, phase, count, key_type, position_type(length))
+        tasks = reductions * dims.minimum(count, 1)
+        work = reductions * (length + count * writer.target.tuning.sort.work_per_top_k_result)
+        with phase.tasks(tasks, work) as task:
+            reduction = ExprEmitter(
+                phase, dict(zip(others, phase.split(task, counts), strict=True))
+            )
+            top_k.clear()
+            for chunk in vector_chunks(phase, length, lanes):
+                at = reduction.along(next(iter(dims.symbols(index[axis])), None), chunk)
                 keys = sort_key(at.value(element).splat(lanes), key_type)
                 keys = keys if anchor.attrs["largest"] else ~keys
-                _offer(leaders, keys, step.start, step.mask, count)
-            chosen = leaders.finish()
+                _offer(top_k, keys, chunk.start, chunk.mask, count)
+            chosen = top_k.finish()
             with phase.repeat(count) as number:
-                at = row.at(dict.fromkeys(dims.symbols(rank), number))
+                at = reduction.at(dict.fromkeys(dims.symbols(rank), number))
                 at.write(result, chosen[number].convert(INT64))
 
 
-def _offer(leaders: RunningTopK, keys: Value, start: Dim, mask: Value | None, count: Dim) -> None:
+def _offer(top_k: RunningTopK, keys: Value, start: Dim, mask: Value | None, count: Dim) -> None:
+    """Add each lane of `keys` that is above the threshold."""
     builder = keys.builder
-    # The first elements lead even if their key is the lowest there is.
+    # The first k elements enter even if their key is the lowest there is.
     first = builder.index(dims.minimum(dims.maximum(count - start, 0), keys.lanes))
-    bits = mask_bits(keys > leaders.threshold()) | (builder.constant(1) << first) - 1
+    bits = mask_bits(keys > top_k.threshold()) | ((builder.constant(1) << first) - 1)
     if mask is not None:
         bits &= mask_bits(mask)
     with builder.if_then(bits.not_equals(0)):
-        spilled, left = builder.stack(keys.dtype, keys.lanes), builder.variable(bits)
+        spilled, remaining = builder.stack(keys.dtype, keys.lanes), builder.variable(bits)
         spilled.store(keys)
         with builder.while_true() as stop_if:
-            bits = left.get()
+            bits = remaining.get()
             lane = builder.compute("llvm.cttz.i64", INT64, 1, bits, builder.constant(0, BOOL))
-            leaders.add(spilled[lane], lane + start)
-            left.set(bits & (bits - 1))
-            stop_if(left.get().equals(0))
+            top_k.add(spilled[lane], lane + start)
+            remaining.set(bits & (bits - 1))
+            stop_if(remaining.get().equals(0))

@@ -1,7 +1,7 @@
-"""Walks decision trees. Several walks are interleaved, so that each hides the others' loads.
+"""Traverses decision trees. Several traversals are interleaved, so each hides the others' loads.
 
 They are scalar on purpose: a vector gather takes longer than as many plain loads. Where trees
-are small and rows are many, sweeping vectors of rows through all tests is faster still.
+are small and samples are many, bit-vector evaluation is faster still.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from onnxjit.backends.cpu.template import KernelWriter, LoweringContext, Phase, 
 from onnxjit.backends.cpu.trees import bit_vector_tables
 from onnxjit.backends.cpu.trees.bit_vector_kernel import BitVectorKernel
 from onnxjit.base.dtypes import INT64
+from onnxjit.codegen.isa.tuning import TreeTuning
 from onnxjit.codegen.llvm.builder import Variable
 from onnxjit.codegen.llvm.values import Pointer, Value
 from onnxjit.codegen.loops.emitter import ExprEmitter, vector_chunks
@@ -25,168 +26,185 @@ from onnxjit.ir.primitives import reductions, trees, views
 from onnxjit.ir.tensor import node
 from onnxjit.passes.rewrite.engine import rule
 
-# Walks at once. Each keeps its place in a register.
-_WALKS = 10
-# A task's rows go through one tree after another, so that a tree is fetched once for all of them.
-_MAX_GROUPS, _MIN_TASKS = 24, 16
-# Deeper trees are seldom balanced, and it pays to look whether all walks have ended. It pays
-# sooner for walks in several trees, which would all go as deep as the deepest.
-_DEEPEST_BLIND, _DEEPEST_BLIND_ACROSS_TREES = 18, 12
-_STEPS_BETWEEN_LOOKS = 4
-
-# The inputs of a `FOREST`, and the tables of its `sweep` if that is not None.
+# The inputs of a `FOREST`, and then the bit-vector tables if its `bit_vectors` is not None.
 TREES = replace(trees.FOREST, evaluate=None, in_memory=tuple(range(12)))
 
 
-def _walk_cycles(trees: int, deepest: int) -> int:
-    return trees * (2 * min(deepest, _DEEPEST_BLIND) + 3)
+def _traversal_cycles(trees: int, max_depth: int, tuning: TreeTuning) -> int:
+    return trees * (2 * min(max_depth, tuning.max_fixed_depth) + 3)
 
 
 @rule(trees.FOREST)
-def lay_out_trees(tensor: Tensor, machine: LoweringContext) -> Tensor:
+def lay_out_trees(tensor: Tensor, context: LoweringContext) -> Tensor:
     keys, *tables = tensor.inputs
     records, depths = evaluate(tables[:2])
-    votes, attrs, sweep = dims.hint(tables[-1].shape[0]), tensor.attrs, None
-    if not isinstance(keys.shape[0], int) or keys.shape[0] >= _WALKS:
-        roots, cycles = range(votes, votes + len(depths)), sum(_walk_cycles(1, n) for n in depths)
+    votes, attrs, bit_vectors = dims.hint(tables[-1].shape[0]), tensor.attrs, None
+    tuning = context.target.tuning.trees
+    if not isinstance(keys.shape[0], int) or keys.shape[0] >= tuning.traversals:
+        roots = range(votes, votes + len(depths))
+        cycles = sum(_traversal_cycles(1, depth, tuning) for depth in depths)
         if found := bit_vector_tables.lay_out(
-            records, attrs["column_bits"], roots, attrs["deepest"], int(cycles), machine.target
+            records, attrs["column_bits"], roots, attrs["deepest"], int(cycles), context.target
         ):
-            sweep, tables = found[0], [*tables, *map(ir.constant, found[1])]
+            bit_vectors, tables = found[0], [*tables, *map(ir.constant, found[1])]
     # Even a table of equal entries is read from memory.
     tables = [x if views.uniform_value(x) is None else views.store(x) for x in tables]
     inputs = [views.store(keys), *tables]
-    return node(TREES, inputs, tensor.dtype, tensor.shape, **attrs, sweep=sweep)
+    return node(TREES, inputs, tensor.dtype, tensor.shape, **attrs, bit_vectors=bit_vectors)
 
 
 @template(TREES)
+def write_trees(writer: KernelWriter) -> None:
+    _Forest(writer).emit()
+
+
 class _Forest:
-    """Walks are shared out over rows. Rows that do not fill a group take several trees at once."""
+    """A task takes its samples through one tree after another, so that a tree is read once.
+
+    Samples that do not fill a set of interleaved traversals take several trees at once instead.
+    """
 
     def __init__(self, writer: KernelWriter) -> None:
         self.writer, anchor = writer, writer.anchor
         keys, _, depths, _, weights, *_ = anchor.inputs
-        self.rows, self.columns = keys.shape
+        self.samples, self.columns = keys.shape
         self.trees, (self.votes, self.width) = dims.hint(depths.size), views.hints(weights.shape)
         self.targets, self.attrs = dims.hint(anchor.shape[1]), anchor.attrs
-        self.sweep: bit_vector_tables.BitVectorTables | None = self.attrs["sweep"]
+        self.bit_vectors: bit_vector_tables.BitVectorLayout | None = self.attrs["bit_vectors"]
         self.stride = max(self.targets, self.width)
         self.lanes = writer.target.lanes(anchor.dtype)
-        with writer.phase() as self.phase:
-            self.keys, self.records, self.depths, self.starts, self.weights, *self.tables = (
-                ExprEmitter(self.phase).pointer(writer.read(x, [0] * x.rank)) for x in anchor.inputs
-            )
+        self.tuning = writer.target.tuning.trees
+        self.traversals = self.tuning.traversals
+
+    def emit(self) -> None:
+        with self.writer.phase() as self.phase:
+            firsts = (self.writer.read(x, [0] * x.rank) for x in self.writer.anchor.inputs)
+            pointers = [ExprEmitter(self.phase).pointer(first) for first in firsts]
+            self.keys, self.records, self.depths, self.starts, self.weights, *self.tables = pointers
             self._emit_tasks(self.phase)
 
     def _share_out(self) -> tuple[Dim, Dim]:
-        """The rows of a task, and the work of all."""
-        walk = _walk_cycles(self.trees, self.attrs["deepest"])
-        counting = self.rows * (self.trees * (self.width // self.lanes) + self.targets)
-        if self.sweep:
-            swept = (self.rows + self.sweep.rows) * self.sweep.cycles
-            return self.sweep.rows, dims.minimum(self.rows * walk, swept) + counting
-        groups = dims.minimum(dims.maximum(self.rows // (_WALKS * _MIN_TASKS), 1), _MAX_GROUPS)
-        return groups * _WALKS, self.rows * walk + counting
+        """The samples of a task, and the work of all."""
+        per_sample = _traversal_cycles(self.trees, self.attrs["deepest"], self.tuning)
+        traversing = self.samples * per_sample
+        counting = self.samples * (self.trees * (self.width // self.lanes) + self.targets)
+        if self.bit_vectors:
+            by_bit_vectors = (self.samples + self.bit_vectors.samples) * self.bit_vectors.cycles
+            return self.bit_vectors.samples, dims.minimum(traversing, by_bit_vectors) + counting
+        sets = dims.maximum(self.samples // (self.traversals * self.tuning.min_tasks), 1)
+        sets = dims.minimum(sets, self.tuning.max_sets_per_task)
+        return sets * self.traversals, traversing + counting
 
     def _emit_tasks(self, phase: Phase) -> None:
         dtype, (block, work) = self.writer.anchor.dtype, self._share_out()
-        totals = phase.memory(dtype, block * self.stride + self.lanes)
+        accumulators = phase.memory(dtype, block * self.stride + self.lanes)
         start = reductions.identity(self.attrs["combine"], dtype)
-        with phase.tasks(dims.ceildiv(self.rows, block), work) as task:
+        with phase.tasks(dims.ceildiv(self.samples, block), work) as task:
             first = phase.materialize(task * block)
-            count = phase.materialize(dims.minimum(block, self.rows - first))
-            with phase.loop(0, count * self.stride, self.lanes) as place:
-                (totals + place).store(phase.constant(start, dtype, self.lanes))
-            keys, walked = self.keys + first * self.columns, count
-            if self.sweep:
-                is_worth = phase.index(count) >= self.sweep.fewest_rows
-                with phase.if_then(is_worth):
-                    self._sweep_rows(self.sweep, keys, totals, count)
-                walked = phase.as_dim(is_worth.select(0, count))
-            if (grouped := walked // _WALKS * _WALKS) != 0:
-                with phase.if_then(phase.index(grouped) > 0):
-                    self._across_rows(keys, totals, grouped)
-            with phase.loop(grouped, walked) as row:
-                self._across_trees(keys + row * self.columns, totals + row * self.stride)
-            self._write(totals, first, count)
+            count = phase.materialize(dims.minimum(block, self.samples - first))
+            with phase.loop(0, count * self.stride, self.lanes) as offset:
+                (accumulators + offset).store(phase.constant(start, dtype, self.lanes))
+            keys, traversed = self.keys + first * self.columns, count
+            if self.bit_vectors:
+                has_enough = phase.index(count) >= self.bit_vectors.min_samples
+                with phase.if_then(has_enough):
+                    self._evaluate_bit_vectors(self.bit_vectors, keys, accumulators, count)
+                traversed = phase.as_dim(has_enough.select(0, count))
+            if (in_sets := traversed // self.traversals * self.traversals) != 0:
+                with phase.if_then(phase.index(in_sets) > 0):
+                    self._across_samples(keys, accumulators, in_sets)
+            with phase.loop(in_sets, traversed) as sample:
+                own_keys = keys + sample * self.columns
+                self._across_trees(own_keys, accumulators + sample * self.stride)
+            self._write(accumulators, first, count)
 
-    def _sweep_rows(
-        self, sweep: bit_vector_tables.BitVectorTables, keys: Pointer, totals: Pointer, count: Dim
+    def _evaluate_bit_vectors(
+        self,
+        bit_vectors: bit_vector_tables.BitVectorLayout,
+        keys: Pointer,
+        accumulators: Pointer,
+        count: Dim,
     ) -> None:
         used = dims.hint(self.writer.anchor.inputs[-len(self.tables)].size)
-        sweeper = BitVectorKernel(self.phase, sweep, self.tables, used)
-        sweeper.rank(keys, self.columns, count)
-        for row, votes in sweeper.each_row(self.trees, count):
-            self._count(votes, totals + row * self.stride)
+        kernel = BitVectorKernel(self.phase, bit_vectors, self.tables, used)
+        kernel.rank(keys, self.columns, count)
+        for sample, votes in kernel.each_sample(self.trees, count):
+            self._add_votes(votes, accumulators + sample * self.stride)
 
-    def _across_rows(self, keys: Pointer, totals: Pointer, count: Dim) -> None:
-        with self.phase.loop(0, self.trees) as tree, self.phase.loop(0, count, _WALKS) as row:
-            keys, totals = keys + row * self.columns, totals + row * self.stride
-            rows = [keys + number * self.columns for number in range(_WALKS)]
-            votes = self._walk([tree] * _WALKS, rows)
+    def _across_samples(self, keys: Pointer, accumulators: Pointer, count: Dim) -> None:
+        phase = self.phase
+        with phase.loop(0, self.trees) as tree, phase.loop(0, count, self.traversals) as sample:
+            keys, accumulators = keys + sample * self.columns, accumulators + sample * self.stride
+            samples = [keys + number * self.columns for number in range(self.traversals)]
+            votes = self._traverse([tree] * self.traversals, samples)
             for number, vote in enumerate(votes):
-                self._count([vote], totals + number * self.stride)
+                self._add_votes([vote], accumulators + number * self.stride)
 
-    def _across_trees(self, keys: Pointer, totals: Pointer) -> None:
-        whole = self.trees - self.trees % _WALKS
-        for start, stop, walks in ((0, whole, _WALKS), (whole, self.trees, self.trees - whole)):
+    def _across_trees(self, keys: Pointer, accumulators: Pointer) -> None:
+        whole = self.trees - self.trees % self.traversals
+        spans = (0, whole, self.traversals), (whole, self.trees, self.trees - whole)
+        for start, stop, traversals in spans:
             if start < stop:
-                with self.phase.loop(start, stop, walks) as tree:
-                    self._count(
-                        self._walk([tree + n for n in range(walks)], [keys] * walks), totals
-                    )
+                with self.phase.loop(start, stop, traversals) as tree:
+                    trees = [tree + number for number in range(traversals)]
+                    self._add_votes(self._traverse(trees, [keys] * traversals), accumulators)
 
-    def _walk(self, trees: Sequence[Value], rows: Sequence[Pointer]) -> list[Value]:
-        """Take each row down its tree, and return the votes."""
+    def _traverse(self, trees: Sequence[Value], samples: Sequence[Pointer]) -> list[Value]:
+        """Take each sample down its tree, and return the votes."""
         phase, one_tree = self.phase, trees[0] is trees[-1]
-        places = [phase.variable(tree + self.votes) for tree in trees]
-        if self.attrs["deepest"] > (_DEEPEST_BLIND if one_tree else _DEEPEST_BLIND_ACROSS_TREES):
+        cursors = [phase.variable(tree + self.votes) for tree in trees]
+        tuning = self.tuning
+        max_fixed = tuning.max_fixed_depth if one_tree else tuning.max_fixed_depth_across_trees
+        if self.attrs["deepest"] > max_fixed:
             with phase.while_true() as stop_if:
-                for _ in range(_STEPS_BETWEEN_LOOKS):
-                    self._step(places, rows)
-                stop_if(reduce(Value.max, (place.get() for place in places)) < self.votes)
-            return [place.get() for place in places]
+                for _ in range(tuning.levels_between_exit_tests):
+                    self._descend(cursors, samples)
+                stop_if(reduce(Value.max, (cursor.get() for cursor in cursors)) < self.votes)
+            return [cursor.get() for cursor in cursors]
         depth = reduce(Value.max, (self.depths[tree] for tree in dict.fromkeys(trees)))
         with phase.loop(0, depth.convert(INT64)):
-            self._step(places, rows)
-        return [self._record(place.get())[2] for place in places]
+            self._descend(cursors, samples)
+        return [self._record(cursor.get())[2] for cursor in cursors]
 
-    def _step(self, places: Sequence[Variable], rows: Sequence[Pointer]) -> None:
-        for place, row in zip(places, rows, strict=True):
-            limit, column, child = self._record(place.get())
-            place.set(child + (row[column] > limit).convert(INT64))
+    def _descend(self, cursors: Sequence[Variable], samples: Sequence[Pointer]) -> None:
+        for cursor, sample in zip(cursors, samples, strict=True):
+            limit, column, child = self._record(cursor.get())
+            cursor.set(child + (sample[column] > limit).convert(INT64))
 
-    def _record(self, place: Value) -> tuple[Value, Value, Value]:
-        record, bits = self.records + place * 2, self.attrs["column_bits"]
+    def _record(self, cursor: Value) -> tuple[Value, Value, Value]:
+        """A node's limit, the column that it tests, and its first child."""
+        record, bits = self.records + cursor * 2, self.attrs["column_bits"]
         link = record[1].convert(INT64)
-        return record.load(), link & (1 << bits) - 1, link >> bits
+        return record.load(), link & ((1 << bits) - 1), link >> bits
 
-    def _count(self, votes: Sequence[Value], totals: Pointer) -> None:
-        """In the order of the trees, so that no result depends on the way that its row took."""
+    def _add_votes(self, votes: Sequence[Value], accumulators: Pointer) -> None:
+        """In the order of the trees, so that every method gives a sample the same result."""
         if self.width >= self.targets:
-            self._combine(votes, totals)
+            self._combine(votes, accumulators)
             return
         for vote in votes:
-            self._combine([vote], totals + self.starts[vote])
+            self._combine([vote], accumulators + self.starts[vote])
 
-    def _combine(self, votes: Sequence[Value], totals: Pointer) -> None:
+    def _combine(self, votes: Sequence[Value], accumulators: Pointer) -> None:
         lanes = min(self.width, self.lanes)
         combine = Value.__add__ if self.attrs["combine"] == "add" else Value.max
         with self.phase.repeat(self.width // lanes) as number:
-            total, weights = totals + number * lanes, self.weights + number * lanes
+            accumulator, weights = accumulators + number * lanes, self.weights + number * lanes
             each = ((weights + vote * self.width).load(lanes) for vote in votes)
-            total.store(reduce(combine, each, total.load(lanes)))
+            accumulator.store(reduce(combine, each, accumulator.load(lanes)))
 
-    def _write(self, totals: Pointer, first: Dim, count: Dim) -> None:
+    def _write(self, accumulators: Pointer, first: Dim, count: Dim) -> None:
         phase = self.phase
-        row, target = Symbol("row", extent=self.rows), Symbol("target", extent=self.targets)
-        result = self.writer.result((row.dim, target.dim))
+        sample = Symbol("row", extent=self.samples)
+        target = Symbol("target", extent=self.targets)
+        result = self.writer.result((sample.dim, target.dim))
         if self.targets == 1:
-            for step in vector_chunks(phase, count, self.lanes):
-                at = ExprEmitter(phase, {target: 0}).along(row, step, first)
-                at.write(result, (totals + step.start).load(step.lanes))
+            for chunk in vector_chunks(phase, count, self.lanes):
+                at = ExprEmitter(phase, {target: 0}).along(sample, chunk, first)
+                at.write(result, (accumulators + chunk.start).load(chunk.lanes))
             return
         with phase.repeat(count) as number:
-            for step in vector_chunks(phase, self.targets, self.lanes):
-                at = ExprEmitter(phase, {row: first + number}).along(target, step)
-                at.write(result, (totals + (number * self.stride + step.start)).load(step.lanes))
+            for chunk in vector_chunks(phase, self.targets, self.lanes):
+                at = ExprEmitter(phase, {sample: first + number}).along(target, chunk)
+                pointer = accumulators + (number * self.stride + chunk.start)
+                at.write(result, pointer.load(chunk.lanes))
