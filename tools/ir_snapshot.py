@@ -1,11 +1,12 @@
 """Compiles cases with whichever onnxjit is on the path, for `tools.compare_ir`.
 
-It must work on any commit, so it uses only `InferenceSession`, ONNXJIT_DUMP and llvmlite. The one
-exception is the GPU, which needs that commit's emulator.
+It must work on any commit, so it uses only `InferenceSession`, ONNXJIT_DUMP and llvmlite. The
+exceptions are the GPU, which needs that commit's emulator, and the sizes of the caches.
 """
 
 import ctypes
 import hashlib
+import importlib
 import json
 import os
 import pickle
@@ -32,6 +33,8 @@ PROCESSORS = {
     "neon": ("aarch64-unknown-linux-gnu", "generic", "neon dotprod"),
     "ptx": (_X86, "znver3", _AVX2),
 }
+# In bytes: the first level, the second, and a line. Other processors have the default sizes.
+CACHES = {"znver5": (48 << 10, 1 << 20, 64), "skylake-avx512": (32 << 10, 1 << 20, 64)}
 # The number of threads shapes the code, so it must not follow the machine.
 THREADS = 4
 # The record of what all plans share, such as the entry point and the threads' code.
@@ -171,6 +174,10 @@ def skip_the_back_end(target):
     llvm.TargetMachine.emit_object = lambda *_: b""
     llvm.TargetMachine.emit_assembly = _assembly
     llvm.JITLibraryBuilder.link = lambda *_: _Library()
+    # Not every commit reads them.
+    with suppress(ModuleNotFoundError):
+        caches = importlib.import_module("onnxjit.base.processor_caches")
+        caches.cache_sizes = lambda: caches.CacheSizes(*CACHES.get(processor, ()))
 
 
 def _compile(model, feeds, provider, dump, runs):

@@ -1,5 +1,9 @@
 """A processor's tuning follows its name and the caches that Linux reports."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import llvmlite.binding as llvm
 import pytest
 
@@ -74,3 +78,13 @@ def test_tiling_limits_shrink_with_the_second_level_cache(caches, kilobytes):
     tuning = tuning_for("generic", "avx2", caches)
     limits = tuning.min_tiled_sample_bytes, tuning.max_light_weight_bytes
     assert limits == tuple(1024 * each for each in kilobytes)
+
+
+def test_compared_ir_has_the_caches_of_its_target_and_not_of_this_machine():
+    program = (
+        "from tools.ir_snapshot import skip_the_back_end; skip_the_back_end('avx512');"
+        "from onnxjit.codegen.isa.target import runnable; tuning = runnable()['avx512'].tuning;"
+        "print(tuning.l1_bytes, tuning.l2_bytes, tuning.cache_line_bytes)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parents[2])
+    assert tuple(map(int, output.split())) == ZEN_5
