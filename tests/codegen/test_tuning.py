@@ -11,6 +11,7 @@ from onnxjit.base import processor_caches
 from onnxjit.base.processor_caches import CacheSizes
 from onnxjit.codegen.isa import target as targets
 from onnxjit.codegen.isa.tuning import tuning_for
+from onnxjit.engine.cache import environment
 
 FILES = ("level", "type", "size", "coherency_line_size")
 CODE, LAST = ("1", "Instruction", "64K", "32"), ("3", "Unified", "32768K", "64")
@@ -78,6 +79,13 @@ def test_tiling_limits_shrink_with_the_second_level_cache(caches, kilobytes):
     tuning = tuning_for("generic", "avx2", caches)
     limits = tuning.min_tiled_sample_bytes, tuning.max_light_weight_bytes
     assert limits == tuple(1024 * each for each in kilobytes)
+
+
+def test_other_caches_give_the_disk_cache_another_key(report):
+    describe = environment.describe.__wrapped__
+    before = describe()
+    report(DATA, CODE, SECOND)
+    assert before != describe() == describe()
 
 
 def test_compared_ir_has_the_caches_of_its_target_and_not_of_this_machine():

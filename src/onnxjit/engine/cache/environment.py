@@ -12,6 +12,8 @@ import llvmlite.binding as llvm
 import numpy as np
 import xxhash
 
+from onnxjit.base.processor_caches import cache_sizes
+
 _IGNORED_FOLDERS = {"__pycache__", "cli", "cluster", "compat", "serve"}
 
 
@@ -27,7 +29,7 @@ def describe() -> str | None:
         return None
     for content in contents:
         hasher.update(content)
-    processor = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    processor = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), cache_sizes()
     versions = sys.version, sys.platform, np.__version__, llvm.llvm_version_info
     return f"{hasher.hexdigest()}{processor}{versions}"
 
