@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 import pkgutil
 from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from onnxjit.backends import cpu
 from onnxjit.backends.cpu.constants import Constants
@@ -34,6 +36,7 @@ class Compiler:
     def __init__(self, settings: Settings, target: Target | None = None) -> None:
         self.settings, self.target = settings, target or targets.current()
         self._constants = Constants()
+        self._weight_facts: WeakKeyDictionary[Tensor, dict[Any, Any]] = WeakKeyDictionary()
 
     def compile(self, region: Region) -> Plan:
         dump = Dump(Origins(region.nodes))
@@ -41,9 +44,8 @@ class Compiler:
         def lower(outputs: Sequence[Tensor], layouts: Layouts) -> list[Tensor]:
             if self.settings.optimize:
                 outputs = run_image_by_image(outputs, layouts, dump)
-            return CPU_RULES.apply(
-                outputs, dump, LoweringContext(self.target, self.settings, layouts)
-            )
+            context = LoweringContext(self.target, self.settings, layouts, self._weight_facts)
+            return CPU_RULES.apply(outputs, dump, context)
 
         with dump.origins.naming_failed_checks():
             schedule = schedule_region(region, lower, dump, optimize=self.settings.optimize)

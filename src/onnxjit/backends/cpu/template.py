@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
+from weakref import WeakKeyDictionary
 
 from onnxjit.base.dtypes import INT64, UINT8, DType
 from onnxjit.base.settings import Settings
@@ -32,6 +33,8 @@ class LoweringContext:
     target: Target
     settings: Settings
     layouts: Layouts
+    # What rules have learnt from constant weights. It serves all plans of a session.
+    weight_facts: WeakKeyDictionary[Tensor, dict[Any, Any]]
 
     @property
     def uses_bfloat16(self) -> bool:
