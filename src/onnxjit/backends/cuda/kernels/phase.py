@@ -90,7 +90,7 @@ class Phase(KernelBuilder):
 
     # Index arithmetic. A GPU has no 64-bit divider or multiplier, so bounds are worth keeping.
 
-    def settle(self, dim: Dim, extent: Dim | None = None) -> Dim:
+    def materialize(self, dim: Dim, extent: Dim | None = None) -> Dim:
         highest = dims.bounds(dim)[1]
         if extent is None and highest < math.inf:
             extent = int(highest) + 1
