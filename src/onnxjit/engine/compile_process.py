@@ -11,15 +11,15 @@ import contextlib
 import dataclasses
 import os
 import queue
-import sys
 import threading
 import weakref
 from collections.abc import Container, Mapping
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from onnxjit.base import dtypes
+from onnxjit.base.channel import Channel, pipes_to_parent
 from onnxjit.base.dtypes import Array
 from onnxjit.base.errors import EngineError, OnnxJitError, translated
 from onnxjit.base.interruptions import is_interruption
@@ -34,7 +34,6 @@ from onnxjit.runtime import memory
 from onnxjit.runtime.abi import ALIGNMENT
 
 _IDLE_SECONDS = 10
-_LENGTH_BYTES = 8
 # The idle children, by the compiler whose model each holds. One ends with that compiler.
 _IDLE: weakref.WeakKeyDictionary[ChildCompiler, Child] = weakref.WeakKeyDictionary()
 
@@ -64,14 +63,15 @@ class ChildCompiler:
         """Returns None if a child from an earlier request is gone: idle, or killed meanwhile."""
         own = _IDLE.pop(self, None)
         child, is_new = (own, False) if own else _find_child()
+        channel = Channel(child.answers, child.requests, memory.allocate)
         try:
             if not own:
-                sent = _send(child.requests, self._task)
+                sent = _send(channel, self._task)
                 aligned = {n: x for n, x in sent.items() if memory.address(x) % ALIGNMENT == 0}
                 self._blobs.update(aligned)
-                _send(child.requests, list(self._blobs))
-            _send(child.requests, request)
-            answer = _receive(child.answers, self._blobs)
+                _send(channel, list(self._blobs))
+            _send(channel, request)
+            answer = _receive(channel, self._blobs)
         except BaseException as error:
             if not isinstance(error, EOFError | OSError) or is_interruption(error):
                 child.process.kill()
@@ -104,32 +104,28 @@ def _summary(value: Any) -> Array | TensorSpec | None:
     return TensorSpec(dtypes.from_numpy(value.dtype), value.shape)
 
 
-def _send(stream: IO[bytes], value: Any, known: Container[str] = ()) -> dict[str, Array]:
+def _send(channel: Channel, value: Any, known: Container[str] = ()) -> dict[str, Array]:
+    """Leaves out the `known` blobs, and returns those that it sent."""
     writer = Writer(value, known)
-    stream.writelines([writer.size.to_bytes(_LENGTH_BYTES), *writer.parts()])
-    stream.flush()
+    channel.send(*writer.parts())
     return writer.blobs
 
 
-def _receive(stream: Any, blobs: dict[str, Array]) -> Any:
-    head = stream.read(_LENGTH_BYTES)
-    buffer = memory.allocate(int.from_bytes(head))
-    if len(head) < _LENGTH_BYTES or stream.readinto(buffer.data) < buffer.size:
-        raise EOFError
-    record = Record(buffer)
+def _receive(channel: Channel, blobs: dict[str, Array]) -> Any:
+    """`blobs` supplies those that the sender left out, and gains the new ones."""
+    record = Record(np.frombuffer(channel.receive(), np.uint8))
     blobs.update(record.blobs)
     return record.value(blobs.__getitem__)
 
 
 def _serve() -> None:
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # Whatever LLVM prints must not reach the pipe.
+    channel = Channel(*pipes_to_parent(), memory.allocate)
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def listen() -> None:
         with contextlib.suppress(EOFError):
             while True:
-                requests.put(_receive(sys.stdin.buffer, {}))
+                requests.put(_receive(channel, {}))
         os._exit(0)  # The parent is gone, so a compilation under way is of no use.
 
     threading.Thread(target=listen, daemon=True).start()
@@ -150,7 +146,7 @@ def _serve() -> None:
             except Exception as error:
                 ours = error if isinstance(error, OnnxJitError | Deferred) else translated(error)
                 answer = type(ours), ours.detail if isinstance(ours, OnnxJitError) else ""
-            known.update(_send(answers, answer, known))
+            known.update(_send(channel, answer, known))
             request = requests.get(timeout=_IDLE_SECONDS)
     os._exit(0)
 

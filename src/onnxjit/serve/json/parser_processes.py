@@ -7,22 +7,19 @@ other request for milliseconds, and all of them together could use only one core
 from __future__ import annotations
 
 import contextlib
-import mmap
 import os
 import pickle
-import select
 import sys
 import threading
-from typing import IO, Any
+from typing import Any
 
+from onnxjit.base.channel import SharedMemoryChannel, pipes_to_parent
 from onnxjit.base.processes import Child
 from onnxjit.serve.errors import RequestError
 from onnxjit.serve.json.parse import parse_tensors
 
 # A smaller body is parsed in about the time that the exchange takes.
 _MIN_BYTES = 256 << 10
-
-_LENGTH_BYTES = 8
 
 _thread = threading.local()
 
@@ -33,7 +30,7 @@ def parse_in_helper(body: bytes) -> Any:
         return parse_tensors(body)
     try:
         _thread.helper = getattr(_thread, "helper", None) or _Helper()
-        # Nobody waits for Python to start.
+        # While the helper is still starting, parsing here is quicker than waiting for it.
         return _thread.helper.parse(body) if _thread.helper.is_ready() else parse_tensors(body)
     except (EOFError, OSError):
         # It was killed, which is no fault of this request. The next one starts another.
@@ -41,43 +38,11 @@ def parse_in_helper(body: bytes) -> Any:
         return parse_tensors(body)
 
 
-class _Channel:
-    """Carries messages in shared memory. The pipes, which are slower, carry only their lengths."""
-
-    def __init__(self, file: IO[bytes], incoming: IO[bytes], outgoing: IO[bytes]) -> None:
-        self._file, self._incoming, self._outgoing = file, incoming, outgoing
-        self._memory = memoryview(b"")
-
-    def send(self, message: bytes) -> None:
-        if len(message) > os.fstat(self._file.fileno()).st_size:
-            self._file.truncate(len(message))
-        self._first(len(message))[:] = message
-        self._outgoing.write(len(message).to_bytes(_LENGTH_BYTES))
-        self._outgoing.flush()
-
-    def receive(self) -> memoryview:
-        """The next `send` overwrites the result."""
-        length = self._incoming.read(_LENGTH_BYTES)
-        if not length:
-            raise EOFError
-        return self._first(int.from_bytes(length))
-
-    def has_message(self) -> bool:
-        poll = select.poll()
-        poll.register(self._incoming, select.POLLIN)
-        return bool(poll.poll(0))
-
-    def _first(self, size: int) -> memoryview:
-        if size > len(self._memory):
-            self._memory = memoryview(mmap.mmap(self._file.fileno(), size))
-        return self._memory[:size]
-
-
 class _Helper:
     def __init__(self) -> None:
         file = os.fdopen(os.memfd_create("requests"), "r+b", 0)
         self._child = Child(__name__, file.fileno())
-        self._channel = _Channel(file, self._child.answers, self._child.requests)
+        self._channel = SharedMemoryChannel(self._child.answers, self._child.requests, file)
         self._has_greeted = False
 
     def is_ready(self) -> bool:
@@ -94,7 +59,7 @@ class _Helper:
 
 
 def _serve() -> None:
-    channel = _Channel(os.fdopen(int(sys.argv[1]), "r+b", 0), sys.stdin.buffer, sys.stdout.buffer)
+    channel = SharedMemoryChannel(*pipes_to_parent(), os.fdopen(int(sys.argv[1]), "r+b", 0))
     with contextlib.suppress(EOFError, OSError):  # The server is gone.
         channel.send(b"ready")
         while True:
