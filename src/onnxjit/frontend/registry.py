@@ -83,8 +83,8 @@ class Implementation:
     def bind(self, node: Node, version: int) -> Callable[..., Any]:
         """Fix the attributes. Whatever the function does not take is refused, never ignored."""
         others = sorted(node.attributes.keys() - self.keywords.keys())
-        for name in () if self.takes_any_keyword else others:
-            raise Unsupported(f'the attribute "{name}" is not implemented')
+        if others and not self.takes_any_keyword:
+            raise Unsupported(f'the attribute "{others[0]}" is not implemented')
         self._check_inputs(node.inputs)
         known = {"output_count": len(node.outputs), "version": version, **node.attributes}
         known = self.float_defaults | known

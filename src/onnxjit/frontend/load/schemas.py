@@ -56,8 +56,8 @@ class Schema:
                 raise InvalidGraph(f'version {self.version} of it has no attribute "{name}"')
             if not _has_type(value, self.attributes[name]):
                 raise InvalidGraph(f'the attribute "{name}" must be {self.attributes[name]}')
-        for name in sorted(self.required - node.attributes.keys()):
-            raise InvalidGraph(f'the attribute "{name}" is missing')
+        if missing := self.required - node.attributes.keys():
+            raise InvalidGraph(f'the attribute "{min(missing)}" is missing')
         for kind, names, most in (
             ("inputs", node.inputs, self.most_inputs),
             ("outputs", node.outputs, self.most_outputs),

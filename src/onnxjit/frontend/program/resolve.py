@@ -21,8 +21,6 @@ from onnxjit.ir import Tensor
 from onnxjit.ir.dims import hint
 from onnxjit.runtime.abi import MAX_SIZE
 
-ops.load_all()
-
 # Where the schema leaves an operator's output type open, one of these gives its number.
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
@@ -49,6 +47,7 @@ def checked_schema(node: Node, opset: int) -> Schema | None:
 
 
 def built_in(node: Node, opset: int, schema: Schema | None) -> Definition:
+    ops.load_all()
     definition = registry.find(node.domain, node.op_type, opset)
     if definition:
         return definition

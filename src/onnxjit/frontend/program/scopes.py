@@ -59,8 +59,8 @@ class Scope:
         ):
             if len(given) > len(formal):
                 raise InvalidGraph(f"the function has {len(formal)} {kind}, not {len(given)}")
-        for name in sorted(call.attributes.keys() - function.attributes.keys()):
-            raise InvalidGraph(f'the function has no attribute "{name}"')
+        if unknown := call.attributes.keys() - function.attributes.keys():
+            raise InvalidGraph(f'the function has no attribute "{min(unknown)}"')
         names: dict[str, int | None] = {value.name: None for value in body.inputs}
         names.update(zip(list(names), map(self.find, call.inputs), strict=False))
         given_attributes = {

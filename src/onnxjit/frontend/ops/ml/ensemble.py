@@ -54,8 +54,9 @@ class Leaves:
 
 
 def check_range(name: str, values: Array, limit: int) -> None:
-    for value in values[(values < 0) | (values >= limit)][:1]:
-        raise InvalidGraph(f"{name} holds {value}, which is outside [0, {limit - 1}]")
+    outside = values[(values < 0) | (values >= limit)]
+    if outside.size:
+        raise InvalidGraph(f"{name} holds {outside[0]}, which is outside [0, {limit - 1}]")
 
 
 class Ensemble:

@@ -174,8 +174,9 @@ class _NumberedNodes:
         """Return the numbers of splits, and `~leaf` for leaves."""
         names = _names(trees, numbers)
         found = np.searchsorted(self._names, names).clip(max=len(self._names) - 1)
-        for place in np.flatnonzero(self._names[found] != names)[:1]:
-            raise InvalidGraph(f"tree {trees[place]} has no node {numbers[place]}")
+        missing = np.flatnonzero(self._names[found] != names)
+        if missing.size:
+            raise InvalidGraph(f"tree {trees[missing[0]]} has no node {numbers[missing[0]]}")
         return self._codes[self._places[found]]
 
     def leaves(
