@@ -146,9 +146,9 @@ def run(case):
     """Returns the first wrong result or None, and the compilations at each place."""
     counts, adopt = Counter(), Engine._adopt
 
-    def counting(engine, stage):
-        before, linked = engine.compilations, adopt(engine, stage)
-        counts[stage.position] += engine.compilations - before
+    def counting(engine, segment):
+        before, linked = engine.compilations, adopt(engine, segment)
+        counts[segment.pc] += engine.compilations - before
         return linked
 
     with mock.patch.object(Engine, "_adopt", counting):

@@ -23,7 +23,7 @@ import onnxjit
 from onnxjit import cli
 from onnxjit.engine import compile_process
 from onnxjit.engine.cache import environment, store
-from onnxjit.engine.cache.records import Record, Writer
+from onnxjit.engine.cache.records import RecordReader, RecordWriter
 from tests.support import assert_close, parse
 
 RANDOM = np.random.default_rng(0)
@@ -354,5 +354,5 @@ def test_sessions_take_turns_with_one_child_process(monkeypatch):
 @pytest.mark.parametrize("items", [[-0.0, 1e300, math.nan], [-(2**63), 7], [2**63], [1, 1.0, True]])
 def test_long_lists_come_back_from_a_record_unchanged(items):
     value = {"list": items * 1024, "tuple": tuple(items * 1024)}
-    record = Record(np.frombuffer(b"".join(Writer(value).parts()), np.uint8))
+    record = RecordReader(np.frombuffer(b"".join(RecordWriter(value).parts()), np.uint8))
     assert repr(record.value(record.blobs.__getitem__)) == repr(value)

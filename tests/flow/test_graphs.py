@@ -174,8 +174,8 @@ def test_host_steps_are_gathered_between_regions():
 
 
 def test_a_step_on_strings_is_traced_once_for_each_shape(monkeypatch):
-    traces, trace = [], host_eval.Interpreter._trace
-    monkeypatch.setattr(host_eval.Interpreter, "_trace", lambda *x: traces.append(1) or trace(*x))
+    traces, trace = [], host_eval.HostEvaluator._trace
+    monkeypatch.setattr(host_eval.HostEvaluator, "_trace", lambda *x: traces.append(1) or trace(*x))
     model = parse("g (string[n] x, int64[m] k) => (string[m] y) { y = GatherElements(x, k) }")
     session = onnxjit.InferenceSession(model)
     for words, positions in (("abc", [0, 2]), ("xyz", [1, 1]), ("pqr", [-1, 0])):

@@ -25,7 +25,7 @@ from onnxjit.base.errors import EngineError, OnnxJitError, translated
 from onnxjit.base.interruptions import is_interruption
 from onnxjit.base.processes import Child
 from onnxjit.base.settings import Settings
-from onnxjit.engine.cache.records import Record, Writer
+from onnxjit.engine.cache.records import RecordReader, RecordWriter
 from onnxjit.engine.segments import Segment
 from onnxjit.frontend.load.graph import Model
 from onnxjit.frontend.trace.hints import CompileRequest, Deferred, NeedsHost, TensorSpec
@@ -50,7 +50,7 @@ class ChildCompiler:
 
     def __call__(self, request: CompileRequest) -> Segment | NeedsHost:
         values = {slot: _summary(value) for slot, value in request.values.items()}
-        request = dataclasses.replace(request, values=values, facts=dict(request.facts))
+        request = dataclasses.replace(request, values=values, shape_hints=dict(request.shape_hints))
         answer = None
         while answer is None:
             answer = self._ask(request)
@@ -67,6 +67,7 @@ class ChildCompiler:
         try:
             if not own:
                 sent = _send(channel, self._task)
+                # The child need not send back a weight that generated code can use where it lies.
                 aligned = {n: x for n, x in sent.items() if memory.address(x) % ALIGNMENT == 0}
                 self._blobs.update(aligned)
                 _send(channel, list(self._blobs))
@@ -106,14 +107,14 @@ def _summary(value: Any) -> Array | TensorSpec | None:
 
 def _send(channel: Channel, value: Any, known: Container[str] = ()) -> dict[str, Array]:
     """Leaves out the `known` blobs, and returns those that it sent."""
-    writer = Writer(value, known)
+    writer = RecordWriter(value, known)
     channel.send(*writer.parts())
     return writer.blobs
 
 
 def _receive(channel: Channel, blobs: dict[str, Array]) -> Any:
     """`blobs` supplies those that the sender left out, and gains the new ones."""
-    record = Record(np.frombuffer(channel.receive(), np.uint8))
+    record = RecordReader(np.frombuffer(channel.receive(), np.uint8))
     blobs.update(record.blobs)
     return record.value(blobs.__getitem__)
 
@@ -130,12 +131,15 @@ def _serve() -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     from onnxjit.engine.compiling import RegionCompiler
+    from onnxjit.frontend import ops
     from onnxjit.frontend.program.builder import flatten
+
+    ops.load_all()  # While the model is still arriving.
 
     with contextlib.suppress(queue.Empty, BrokenPipeError):
         request = requests.get()
         while True:
-            if not isinstance(request, CompileRequest):
+            if not isinstance(request, CompileRequest):  # Another model takes over this child.
                 model, settings, config = request
                 known = set(requests.get())
                 compile_region = RegionCompiler(flatten(model, None, config), settings)

@@ -45,15 +45,16 @@ class RegionCompiler:
             if isinstance(trace, NeedsHost):
                 return trace
             outputs = zip(trace.outputs, trace.region.outputs, strict=True)
+            specs = {slot: TensorSpec(x.dtype, hints(x.shape)) for slot, x in outputs}
             fields: dict[str, Any] = {
-                "position": request.position,
+                "pc": request.pc,
                 "inputs": trace.inputs,
                 "outputs": trace.outputs,
                 "following": trace.following,
                 "fractions": trace.fractions,
-                "facts": trace.facts,
+                "shape_hints": trace.shape_hints,
                 "answers": trace.answers,
-                "guesses": {slot: TensorSpec(x.dtype, hints(x.shape)) for slot, x in outputs},
+                "output_specs": specs,
             }
             if isinstance(device := trace.provider, DeviceProvider):
                 run = device.compile(trace.region)

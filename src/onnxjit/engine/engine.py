@@ -1,4 +1,4 @@
-"""Runs a program stage by stage, and asks a planner for the stages that it lacks."""
+"""Runs a program segment by segment, and asks a `Jit` for the segments that it lacks."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from onnxjit.runtime.workspace import Workspace
 if TYPE_CHECKING:
     from onnxjit.engine.jit import Jit
 
-# For each place where a stage starts. The one that is tried last is dropped first.
+# For each `pc` at which a segment starts. The one that is tried last is dropped first.
 MAX_PLANS = 32
 _COMPILED = (CompiledRegion, DeviceRegion)
 
@@ -28,37 +28,37 @@ class LinkedRegion(NamedTuple):
 
 
 class Engine:
-    """`make_planner` is called when a stage is first missing, and `keep` with each new stage."""
+    """`make_jit` is called when a segment is first missing, and `keep` with each new segment."""
 
     def __init__(
         self,
         outline: Outline,
         settings: Settings,
-        make_planner: Callable[[], Jit],
+        make_jit: Callable[[], Jit],
         known: Iterable[Segment] = (),
     ) -> None:
         self.outline = outline
         self.compilations = 0
         self.stages: dict[int, list[Segment]] = {}
         self.regions: dict[int, list[LinkedRegion]] = {}
-        self._runs: dict[int, list[SegmentFunction]] = {}
+        self._functions: dict[int, list[SegmentFunction]] = {}
         self.keep: Callable[[Segment], None] = lambda _: None
-        self._make_planner = make_planner
-        self._planner: Jit | None = None
+        self._make_jit = make_jit
+        self._jit: Jit | None = None
         self._linker = Linker(settings.threads)
         self._exported = frozenset(outline.outputs)
         self._lock = threading.RLock()
-        for stage in known:
-            self._add(stage)
+        for segment in known:
+            self._add(segment)
 
     @property
     def planner(self) -> Jit:
         with forking.postponed(), self._lock:
-            if self._planner is None:
-                self._planner = self._make_planner()
-                for stages in self.stages.values():
-                    self._planner.learn(stages)
-            return self._planner
+            if self._jit is None:
+                self._jit = self._make_jit()
+                for segments in self.stages.values():
+                    self._jit.learn(segments)
+            return self._jit
 
     @property
     def plan_count(self) -> int:
@@ -67,69 +67,69 @@ class Engine:
     def compile_ahead(self) -> None:
         """Plan what can be from the declared types. The rest waits for the first call."""
         with forking.postponed(), self._lock:
-            for stage in self.planner.plan_ahead():
-                self._adopt(stage)
+            for segment in self.planner.plan_ahead():
+                self._adopt(segment)
 
-    def run(self, values: Values, workspace: Workspace, position: int = 0) -> list[Any]:
-        """Compute the outputs from the slots at `position`, whose arrays are in native form."""
-        runs, end = self._runs, self.outline.end
-        while position != end:
-            tried = runs.get(position, _NONE)
+    def run(self, values: Values, workspace: Workspace, pc: int = 0) -> list[Any]:
+        """Compute the outputs from the slots at `pc`, whose arrays are in native form."""
+        functions, end = self._functions, self.outline.end
+        while pc != end:
+            tried = functions.get(pc, _NONE)
             for run in tried:
-                following = run(values, workspace)
-                if following is not None:
+                next_pc = run(values, workspace)
+                if next_pc is not None:
                     break
             else:
-                following = self._run_new(position, tried, values, workspace)
-            position = following
-        # Unlike a read, this leaves a result on the GPU where it is.
+                next_pc = self._run_new(pc, tried, values, workspace)
+            pc = next_pc
+        # Unlike `values[slot]`, `pop` leaves a result on the GPU where it is.
         return [values.pop(slot) for slot in self.outline.outputs]
 
     def _run_new(
-        self, position: int, tried: list[SegmentFunction], values: Values, workspace: Workspace
+        self, pc: int, tried: list[SegmentFunction], values: Values, workspace: Workspace
     ) -> int:
         workspace.check_running()
         with progress.compiling(), forking.postponed(), self._lock:
-            if self._runs.get(position, _NONE) is not tried:
-                return position  # Another thread may have made what we need while we waited.
-            run = self._adopt(self.planner.plan(position, values))
-        following = run(values, workspace)
-        assert following is not None, "a plan refused the inputs that it was traced with"
-        return following
+            if self._functions.get(pc, _NONE) is not tried:
+                return pc  # Another thread may have made what we need while we waited.
+            run = self._adopt(self.planner.plan(pc, values))
+        next_pc = run(values, workspace)
+        assert next_pc is not None, "a plan refused the inputs that it was traced with"
+        return next_pc
 
-    def _adopt(self, stage: Segment) -> SegmentFunction:
-        run = self._add(stage)
-        self.compilations += isinstance(stage, _COMPILED)
-        self.keep(stage)
+    def _adopt(self, segment: Segment) -> SegmentFunction:
+        run = self._add(segment)
+        self.compilations += isinstance(segment, _COMPILED)
+        self.keep(segment)
         return run
 
-    def _add(self, stage: Segment) -> SegmentFunction:
+    def _add(self, segment: Segment) -> SegmentFunction:
         """Lists are replaced, never changed, since running calls read them without the lock."""
-        position = stage.position
-        stages = [stage, *self.stages.get(position, ())][:MAX_PLANS]
-        regions = [each for each in self.regions.get(position, ()) if each.stage in stages]
-        if isinstance(stage, CompiledRegion):
-            linked = self._linker.link(stage.plan)
-            regions.insert(0, LinkedRegion(stage, linked))
-            run = segment_functions.link_region(stage, linked)
-        elif isinstance(stage, DeviceRegion):
+        pc = segment.pc
+        segments = [segment, *self.stages.get(pc, ())][:MAX_PLANS]
+        regions = [each for each in self.regions.get(pc, ()) if each.stage in segments]
+        if isinstance(segment, CompiledRegion):
+            linked = self._linker.link(segment.plan)
+            regions.insert(0, LinkedRegion(segment, linked))
+            run = segment_functions.link_region(segment, linked)
+        elif isinstance(segment, DeviceRegion):
             from onnxjit.engine.devices import link_device  # A warm start must not load the IR.
 
-            run = link_device(stage, self._exported)
+            run = link_device(segment, self._exported)
         else:
-            run = segment_functions.link_host(stage, self._exported)
-        run = segment_functions.with_fractions(stage, run)
-        pairs = zip(stages, [run, *self._runs.get(position, ())], strict=False)
-        ordered = sorted(pairs, key=lambda pair: _breadth(pair[0]))
-        self.stages[position] = [each for each, _ in ordered]
-        self.regions[position] = sorted(regions, key=lambda each: _breadth(each.stage))
-        self._runs[position] = [each for _, each in ordered]
+            run = segment_functions.link_host(segment, self._exported)
+        run = segment_functions.with_fractions(segment, run)
+        pairs = zip(segments, [run, *self._functions.get(pc, ())], strict=False)
+        ordered = sorted(pairs, key=lambda pair: _trial_order(pair[0]))
+        self.stages[pc] = [each for each, _ in ordered]
+        self.regions[pc] = sorted(regions, key=lambda each: _trial_order(each.stage))
+        self._functions[pc] = [each for _, each in ordered]
         return run
 
 
-def _breadth(stage: Segment) -> tuple[bool, int]:
-    """A stage that serves more inputs is slower, so it must not hide the others."""
-    return not isinstance(stage, _COMPILED), stage.generality
+def _trial_order(segment: Segment) -> tuple[bool, int]:
+    """A segment that serves more inputs is slower, so it is tried after the others."""
+    return not isinstance(segment, _COMPILED), segment.generality
 
 
 _NONE: list[SegmentFunction] = []

@@ -1,4 +1,4 @@
-"""Computes a compiled operator with NumPy, as moving strings needs."""
+"""Evaluates a traced operator in NumPy, for inputs that compiled code cannot hold, as strings."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _MAX_GRAPHS = 64
 _MAX_STRINGS, _MAX_OTHER_BYTES = 1 << 13, 256
 
 
-class _Source:
+class _WatchedInput:
     """An input, which notes whether the trace depends on its elements."""
 
     def __init__(self, array: Array) -> None:
@@ -46,14 +46,17 @@ class _Source:
 
 
 @dataclass(frozen=True)
-class _Graph:
+class _TracedGraph:
     inputs: Sequence[Tensor | None]
     results: Sequence[Tensor | None]
     exact: dict[int, list[Any]]  # The elements that the trace read, by input.
 
 
 def _count_moved(inputs: Sequence[Array | None]) -> int:
-    """How many inputs are strings, if few of those come first, and a few numbers after them."""
+    """The number of leading string inputs, if all inputs are small and the rest are integers.
+
+    Otherwise 0, which says that remembering the moves would not pay.
+    """
     count = total = 0
     for number, x in enumerate(inputs):
         if x is not None and x.dtype.hasobject and number == count:
@@ -63,14 +66,14 @@ def _count_moved(inputs: Sequence[Array | None]) -> int:
     return count if total <= _MAX_STRINGS else 0
 
 
-class Interpreter:
-    """Traces a step once for each set of shapes, and remembers how it rearranges strings."""
+class HostEvaluator:
+    """Traces an instruction once for each set of shapes, and remembers how it moves strings."""
 
-    def __init__(self, step: Apply) -> None:
-        assert step.compiled is not None
-        self._function = step.compiled
-        self._given = [number for number, slot in enumerate(step.inputs) if slot is not None]
-        self._graphs: dict[tuple[Any, ...], _Graph] = {}
+    def __init__(self, instruction: Apply) -> None:
+        assert instruction.compiled is not None
+        self._function = instruction.compiled
+        self._given = [number for number, slot in enumerate(instruction.inputs) if slot is not None]
+        self._graphs: dict[tuple[Any, ...], _TracedGraph] = {}
         self._moves: dict[tuple[Any, ...], list[Array] | None] = {}
 
     def __call__(self, *inputs: Any) -> Sequence[Array | None]:
@@ -89,7 +92,7 @@ class Interpreter:
         if moves is None:
             return self._evaluate(inputs)
         pool = strings[0] if count == 1 else np.concatenate(strings, axis=None)
-        return [pool.take(places.ravel()).reshape(places.shape) for places in moves]
+        return [pool.take(positions.ravel()).reshape(positions.shape) for positions in moves]
 
     def _find_moves(self, strings: Sequence[Array], others: Sequence[Array]) -> list[Array] | None:
         """Where each result's elements come from, if all come from the inputs."""
@@ -115,8 +118,8 @@ class Interpreter:
         return [None if x is None else next(arrays) for x in graph.results]
 
     @forking.postponed()
-    def _trace(self, key: tuple[Any, ...], inputs: Sequence[Array | None]) -> _Graph:
-        sources = {n: _Source(x) for n, x in enumerate(inputs) if x is not None}
+    def _trace(self, key: tuple[Any, ...], inputs: Sequence[Array | None]) -> _TracedGraph:
+        sources = {n: _WatchedInput(x) for n, x in enumerate(inputs) if x is not None}
         tensors = [
             x if x is None else leaves.placeholder(dtypes.from_numpy(x.dtype), x.shape, sources[n])
             for n, x in enumerate(inputs)
@@ -126,11 +129,11 @@ class Interpreter:
         except NeedsValue:
             # The operator computes on the elements themselves, so this trace serves one call.
             tensors = [x if x is None else ir.constant(x, key=object()) for x in inputs]
-            return _Graph(tensors, self._function(*tensors), {})
+            return _TracedGraph(tensors, self._function(*tensors), {})
         exact = {n: each.read_exactly().tolist() for n, each in sources.items() if each.is_read}
         for source in sources.values():
             source.array = None
         if len(self._graphs) >= _MAX_GRAPHS:
             self._graphs.clear()
-        graph = self._graphs[key] = _Graph(tensors, results, exact)
+        graph = self._graphs[key] = _TracedGraph(tensors, results, exact)
         return graph

@@ -1,4 +1,4 @@
-"""Makes functions of stages. Each returns the next position, or None if it does not apply."""
+"""Makes functions of segments. Each returns the next `pc`, or None if it does not apply."""
 
 from __future__ import annotations
 
@@ -21,8 +21,9 @@ Values = dict[int | None, Any]
 SegmentFunction = Callable[[Values, Workspace], int | None]
 
 
-def link_region(stage: CompiledRegion, linked: LinkedPlan) -> SegmentFunction:
-    inputs, outputs, dead, following = stage.inputs, stage.outputs, stage.dead, stage.following
+def link_region(segment: CompiledRegion, linked: LinkedPlan) -> SegmentFunction:
+    inputs, outputs = segment.inputs, segment.outputs
+    dead, next_pc = segment.dead, segment.following
 
     def run(values: Values, workspace: Workspace) -> int | None:
         results = workspace.call(linked, [values[slot] for slot in inputs])
@@ -31,14 +32,14 @@ def link_region(stage: CompiledRegion, linked: LinkedPlan) -> SegmentFunction:
         values.update(zip(outputs, results, strict=False))
         for slot in dead:
             del values[slot]
-        return following
+        return next_pc
 
     return run
 
 
-def with_fractions(stage: Segment, run: SegmentFunction) -> SegmentFunction:
+def with_fractions(segment: Segment, run: SegmentFunction) -> SegmentFunction:
     """Make the inputs that hold another's floats as fractions, before `run` reads them."""
-    fractions = list(stage.fractions.items())
+    fractions = list(segment.fractions.items())
 
     def run_with_fractions(values: Values, workspace: Workspace) -> int | None:
         for slot, (source, reading) in fractions:
@@ -50,17 +51,17 @@ def with_fractions(stage: Segment, run: SegmentFunction) -> SegmentFunction:
     return run_with_fractions if fractions else run
 
 
-def link_host(stage: Segment, exported: Container[int | None]) -> SegmentFunction:
+def link_host(segment: Segment, exported: Container[int | None]) -> SegmentFunction:
     """Results in the `exported` slots go to the caller, who may write to them."""
-    if isinstance(stage, Branch):
-        return _link_branch(stage)
-    assert isinstance(stage, HostCall)
-    function = stage.function or (_follow(stage.recipe) if stage.recipe else lambda *x: x)
-    inputs, dead, following = stage.inputs, stage.dead, stage.following
-    constants, shapes, origin = stage.constants, stage.shapes, stage.origin
+    if isinstance(segment, Branch):
+        return _link_branch(segment)
+    assert isinstance(segment, HostCall)
+    function = segment.function or (_bind_recipe(segment.recipe) if segment.recipe else _move)
+    inputs, dead, next_pc = segment.inputs, segment.dead, segment.following
+    constants, shapes, origin = segment.constants, segment.shapes, segment.origin
     outputs = [
         (number, slot, _owned if slot in exported else in_native_form)
-        for number, slot in enumerate(stage.outputs)
+        for number, slot in enumerate(segment.outputs)
         if slot is not None
     ]
 
@@ -81,24 +82,23 @@ def link_host(stage: Segment, exported: Container[int | None]) -> SegmentFunctio
                 for number, slot, convert in outputs:
                     values[slot] = convert(results[number])
         except Exception:
-            with error_context(
-                origin
-            ):  # Entered only now, since that takes longer than a short step.
+            # Entered only now, since that takes longer than a short instruction.
+            with error_context(origin):
                 raise
         for slot in dead:
             del values[slot]
-        return following
+        return next_pc
 
     return run
 
 
-def _link_branch(stage: Branch) -> SegmentFunction:
-    [slot], constants, role = stage.inputs, stage.constants, f"{stage.origin}: the condition"
+def _link_branch(segment: Branch) -> SegmentFunction:
+    [slot], constants, role = segment.inputs, segment.constants, f"{segment.origin}: the condition"
 
     def run(values: Values, workspace: Workspace) -> int:
         workspace.check_running()  # Every iteration of a loop in Python passes here.
         taken = single(constants[slot] if slot in constants else values[slot], role)
-        return stage.following if taken else stage.otherwise
+        return segment.following if taken else segment.otherwise
 
     return run
 
@@ -107,7 +107,11 @@ def shapes_of(values: Sequence[Any]) -> list[tuple[int, ...] | None]:
     return [getattr(value, "shape", None) for value in values]
 
 
-def _follow(recipe: Recipe) -> HostFunction:
+def _move(*inputs: Any) -> Sequence[Any]:
+    return inputs
+
+
+def _bind_recipe(recipe: Recipe) -> HostFunction:
     """Bind a host operator, importing its own module alone."""
     from onnxjit.frontend import registry
 

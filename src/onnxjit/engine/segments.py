@@ -1,4 +1,4 @@
-"""What an engine runs, as plain data. Each stage starts at one step of the program."""
+"""What an engine runs, as plain data. Each segment starts at one instruction of the program."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ HostFunction = Callable[..., Sequence[Any] | None]
 
 @dataclass(frozen=True)
 class Outline:
-    """As much of a program as a run needs, once its stages are known."""
+    """As much of a program as a run needs, once its segments are known."""
 
     inputs: list[tuple[ValueInfo, int]]
     outputs: list[int]
@@ -31,7 +31,9 @@ class Outline:
 
 @dataclass(eq=False, kw_only=True)
 class Segment:
-    position: int
+    """The instructions from `pc` on that one function runs. The engine goes on at `following`."""
+
+    pc: int
     inputs: Sequence[int | None]
     following: int
     outputs: Sequence[int | None] = ()
@@ -43,8 +45,8 @@ class Segment:
     generality: Generality = Generality.SPECIAL
     # What the trace learnt, for later traces.
     answers: dict[Question, str] = field(default_factory=dict)
-    facts: dict[int, ShapeHint] = field(default_factory=dict)
-    guesses: dict[int, TensorSpec] = field(default_factory=dict)  # The outputs that it saw.
+    shape_hints: dict[int, ShapeHint] = field(default_factory=dict)
+    output_specs: dict[int, TensorSpec] = field(default_factory=dict)  # As they were traced.
 
 
 @dataclass(eq=False, kw_only=True)

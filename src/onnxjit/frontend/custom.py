@@ -10,13 +10,13 @@ import numpy as np
 from onnxjit.base.errors import RuntimeException
 from onnxjit.frontend.extensions import CustomOperator
 from onnxjit.frontend.load.graph import Node
-from onnxjit.frontend.registry import Definition, Hosting, Implementation
+from onnxjit.frontend.registry import Definition, HostOperator, Implementation
 
 
 class _NumPyDefinition(Definition):
     """Keeps a user's function from changing weights and feeds, or handing on what is no value."""
 
-    def bind_host(self, node: Node, version: int) -> Hosting | None:
+    def bind_host(self, node: Node, version: int) -> HostOperator | None:
         function = super().bind_host(node, version)
         assert function is not None
         return lambda *inputs: [_received(y) for y in function(*map(_lent, inputs))]

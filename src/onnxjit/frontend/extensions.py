@@ -70,7 +70,7 @@ class DeviceProvider(Provider):
 
     @abstractmethod
     def wait_for_caller(self) -> None:
-        """Called before each run, since any stage may be the first to read the caller's memory."""
+        """Called before each run, since any segment may read the caller's memory first."""
 
     @abstractmethod
     def synchronize(self) -> None:

@@ -29,19 +29,19 @@ from onnxjit.ir import Tensor
 from onnxjit.runtime.values import Ready, in_native_form
 
 F = TypeVar("F", bound=Callable[..., Any])
-Tracing = Callable[..., Sequence[Tensor | None]]
-Hosting = Callable[..., Sequence[Any]]
+TraceFunction = Callable[..., Sequence[Tensor | None]]
+HostOperator = Callable[..., Sequence[Any]]
 # Whether a node draws random numbers, given those of its inputs that are constants.
-Draws = Callable[[Node, Sequence[Tensor | None]], bool]
+DrawsRandom = Callable[[Node, Sequence[Tensor | None]], bool]
 
 KEY_OPERATOR = Node("onnxjit", "RandomKey", "", (), ("key",), {})
 
 
 class UseHost(Bailout):
-    """Raised by an operator to hand these inputs to its `host_op` twin."""
+    """Raised by an operator to hand these inputs to the `host_op` of the same name."""
 
 
-def _is_group(parameter: inspect.Parameter) -> bool:
+def _is_attribute_set(parameter: inspect.Parameter) -> bool:
     return str(parameter.annotation).startswith("Unpack[")
 
 
@@ -56,9 +56,9 @@ class Implementation:
         """Whether each keyword is required."""
         parameters = inspect.signature(self.function).parameters.values()
         named = {p.name: p.default is p.empty for p in parameters if p.kind is p.KEYWORD_ONLY}
-        for each in filter(_is_group, parameters):
-            [group] = get_args(get_type_hints(self.function)[each.name])
-            named |= dict.fromkeys(group.__annotations__, False)
+        for each in filter(_is_attribute_set, parameters):
+            [attributes] = get_args(get_type_hints(self.function)[each.name])
+            named |= dict.fromkeys(attributes.__annotations__, False)
         return named
 
     @cached_property
@@ -71,7 +71,7 @@ class Implementation:
     @cached_property
     def takes_any_keyword(self) -> bool:
         parameters = inspect.signature(self.function).parameters.values()
-        return any(p.kind is p.VAR_KEYWORD and not _is_group(p) for p in parameters)
+        return any(p.kind is p.VAR_KEYWORD and not _is_attribute_set(p) for p in parameters)
 
     @cached_property
     def positional(self) -> list[inspect.Parameter]:
@@ -116,11 +116,11 @@ class Definition:
     compiled: Implementation | None = None
     host: Implementation | None = None
     widen: bool = True
-    draws: Draws | None = None
+    draws: DrawsRandom | None = None
     then: Implementation | None = None
     is_fresh: bool = False
 
-    def bind_compiled(self, node: Node, version: int) -> Tracing | None:
+    def bind_compiled(self, node: Node, version: int) -> TraceFunction | None:
         if self.compiled is None:
             return None
         function = self.compiled.bind(node, version)
@@ -131,7 +131,7 @@ class Definition:
 
         return widened(trace) if self.widen else trace
 
-    def bind_host(self, node: Node, version: int) -> Hosting | None:
+    def bind_host(self, node: Node, version: int) -> HostOperator | None:
         if self.host is None:
             return None
         function = self.host.bind(node, version)
@@ -149,7 +149,7 @@ class Definition:
         return run_fresh if self.is_fresh else run
 
 
-def widened(function: Tracing) -> Tracing:
+def widened(function: TraceFunction) -> TraceFunction:
     """Compute in float32 where inputs are 16-bit floats, and round the results once."""
 
     def trace(*inputs: Tensor | None) -> Sequence[Tensor | None]:
@@ -180,7 +180,7 @@ def op(
     *,
     domain: str = "",
     widen: bool = True,
-    draws: Draws | None = None,
+    draws: DrawsRandom | None = None,
     then: Callable[..., Tensor] | None = None,
 ) -> Callable[[F], F]:
     """Define an operator over `Tensor`s. It returns one tensor, or a sequence of them.
@@ -189,7 +189,7 @@ def op(
     first float input. Turn that off where elements are only moved, or where types are the point.
     Where `draws` holds, its last positional parameter gets a uint64 that is new on every run.
     If it computes the size of its result, it returns the inputs of `then`, which makes that result
-    in a step of its own and so may read the size.
+    in an instruction of its own, and so may read the size.
     """
 
     def register(function: F) -> F:

@@ -47,7 +47,7 @@ def digest(data: Any) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
-class Writer:
+class RecordWriter:
     """Encodes `value`. A record can be read only with the `salt` that it was written with."""
 
     def __init__(self, value: Any, known: Container[str] = (), salt: str = "") -> None:
@@ -114,7 +114,7 @@ class Writer:
         return {_NAMES[type(value)]: self._encode_all(fields)}
 
 
-class Record:
+class RecordReader:
     """Reads from `buffer`, which starts on a cache line. The blobs are views, not yet checked."""
 
     def __init__(self, buffer: Array, salt: str = "") -> None:

@@ -20,7 +20,7 @@ from onnxjit.base.dtypes import Array
 from onnxjit.base.errors import InvalidArgument
 from onnxjit.base.file_mapping import map_file
 from onnxjit.base.interruptions import ignoring, let_through
-from onnxjit.engine.cache.records import Damaged, Record, Writer, digest
+from onnxjit.engine.cache.records import Damaged, RecordReader, RecordWriter, digest
 from onnxjit.runtime import memory
 
 DIRECTORY, LIMIT = "ONNXJIT_CACHE_DIR", "ONNXJIT_CACHE_MEGABYTES"
@@ -30,7 +30,7 @@ _DEFAULT_MEGABYTES = 10_000
 _MAX_ENTRIES = 1000
 _MAX_RECORDS = 256  # In one entry.
 # A process may have only so many mappings, so smaller records are read.
-_MAPPED_BYTES = 1 << 20
+_MIN_MAPPED_BYTES = 1 << 20
 # An entry may grow by this much before the whole cache is measured again.
 _UNCOUNTED_BYTES = 1 << 20
 _UNFINISHED, _ABANDONED_SECONDS = ".part", 3600
@@ -106,7 +106,7 @@ class Entry:
         """`identity` spells out all that the records depend on."""
         self.key = f"{_FORMAT}-{digest(identity.encode())}"
         self._cache, self._folder = cache, cache.root / self.key
-        self._records: dict[str, Record] = {}
+        self._records: dict[str, RecordReader] = {}
         self._unchecked: dict[str, list[tuple[Path, Array]]] = defaultdict(list)
         self._blobs: dict[str, Array] = {}
         self._stored: set[str] = set()  # The blobs that are known to be whole on disk.
@@ -123,7 +123,7 @@ class Entry:
 
     def _open(self, path: Path) -> None:
         try:
-            record = self._records[path.name] = Record(_load(path), self._salt(path.name))
+            record = self._records[path.name] = RecordReader(_load(path), self._salt(path.name))
         except Damaged:
             path.unlink()
             return
@@ -169,7 +169,7 @@ class Entry:
 
     def write(self, kind: str, value: Any) -> bool:
         """Add a record, and say whether that worked."""
-        writer = Writer(value, self._stored, self._salt(kind))
+        writer = RecordWriter(value, self._stored, self._salt(kind))
         path = self._folder / f"{kind}-{writer.name}"
         unfinished = path.with_name(os.urandom(8).hex() + _UNFINISHED)
         try:
@@ -203,7 +203,7 @@ def _load(path: Path) -> Array:
         status = os.fstat(stream.fileno())
         if not (stat.S_ISREG(status.st_mode) and _is_private(status)):
             raise Damaged
-        if status.st_size >= _MAPPED_BYTES:
+        if status.st_size >= _MIN_MAPPED_BYTES:
             return map_file(stream.fileno(), status.st_size)
         buffer = memory.allocate(status.st_size)
         return buffer[: stream.readinto(buffer.data)]

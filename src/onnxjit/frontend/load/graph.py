@@ -59,7 +59,7 @@ class AttributeReference:
 
 
 @dataclass(eq=False)
-class Function:
+class LocalFunction:
     """A model-local function. Its body has no initializers, and declares no types."""
 
     body: Graph
@@ -75,7 +75,7 @@ class Model:
     ir_version: int = 0
     metadata: ModelMetadata = field(default_factory=ModelMetadata)
     # By domain, name and overload.
-    functions: dict[tuple[str, str, str], Function] = field(default_factory=dict)
+    functions: dict[tuple[str, str, str], LocalFunction] = field(default_factory=dict)
 
     def signature(self) -> Signature:
         graph = self.graph

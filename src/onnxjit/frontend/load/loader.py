@@ -24,7 +24,7 @@ def parse(storage: Storage) -> onnx.ModelProto:
             raise InvalidProtobuf("it has no graph")
     except (DecodeError, InvalidProtobuf) as error:
         found = error.detail if isinstance(error, InvalidProtobuf) else "protobuf parsing failed"
-        reason = storage.describe_model_stand_in() or found
+        reason = storage.describe_wrong_model() or found
         raise InvalidProtobuf(f"this is not a usable ONNX model: {reason}") from None
     if proto.ir_version > onnx.IR_VERSION:
         raise Fail(f"the IR version is {proto.ir_version}; the newest known is {onnx.IR_VERSION}")

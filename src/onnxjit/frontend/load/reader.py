@@ -11,7 +11,7 @@ from onnx import AttributeProto
 from onnxjit.base import dtypes
 from onnxjit.base.errors import InvalidGraph, OnnxJitError
 from onnxjit.base.signature import ModelMetadata, ValueInfo, ValueType
-from onnxjit.frontend.load.graph import AttributeReference, Function, Graph, Model, Node
+from onnxjit.frontend.load.graph import AttributeReference, Graph, LocalFunction, Model, Node
 from onnxjit.frontend.load.tensors import TensorReader
 
 
@@ -30,7 +30,7 @@ def _read_opsets(proto: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in proto.opset_import}
 
 
-def _read_function(proto: onnx.FunctionProto, tensors: TensorReader) -> Function:
+def _read_function(proto: onnx.FunctionProto, tensors: TensorReader) -> LocalFunction:
     inputs, outputs = (
         [ValueInfo(_text(name), ValueType("unknown")) for name in names]
         for names in (proto.input, proto.output)
@@ -38,7 +38,7 @@ def _read_function(proto: onnx.FunctionProto, tensors: TensorReader) -> Function
     body = Graph([_read_node(node, tensors) for node in proto.node], inputs, outputs, {})
     defaults = {_text(each.name): _read_attribute(each, tensors) for each in proto.attribute_proto}
     attributes = dict.fromkeys(map(_text, proto.attribute)) | defaults
-    return Function(body, _read_opsets(proto), attributes, proto.ByteSize())
+    return LocalFunction(body, _read_opsets(proto), attributes, proto.ByteSize())
 
 
 def _read_metadata(proto: onnx.ModelProto) -> ModelMetadata:

@@ -47,8 +47,8 @@ class Schema:
     # The last entry also covers any further inputs or outputs.
     inputs: tuple[Formal, ...]
     outputs: tuple[Formal, ...]
-    most_inputs: int
-    most_outputs: int
+    max_inputs: int
+    max_outputs: int
 
     def check_node(self, node: Node) -> None:
         for name, value in node.attributes.items():
@@ -58,13 +58,13 @@ class Schema:
                 raise InvalidGraph(f'the attribute "{name}" must be {self.attributes[name]}')
         if missing := self.required - node.attributes.keys():
             raise InvalidGraph(f'the attribute "{min(missing)}" is missing')
-        for kind, names, most in (
-            ("inputs", node.inputs, self.most_inputs),
-            ("outputs", node.outputs, self.most_outputs),
+        for kind, names, limit in (
+            ("inputs", node.inputs, self.max_inputs),
+            ("outputs", node.outputs, self.max_outputs),
         ):
-            if any(names[most:]):
+            if any(names[limit:]):
                 raise InvalidGraph(
-                    f"it has {len(names)} {kind}, and version {self.version} takes at most {most}"
+                    f"it has {len(names)} {kind}, and version {self.version} takes at most {limit}"
                 )
 
     def infer_types(self, node: Node, types: Sequence[TypeName]) -> list[TypeName]:

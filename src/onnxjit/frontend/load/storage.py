@@ -21,7 +21,7 @@ import xxhash
 
 from onnxjit.base.dtypes import Array
 from onnxjit.base.errors import Fail, InvalidProtobuf, NoSuchFile
-from onnxjit.frontend.load.file_sniffing import HEAD_BYTES, describe_stand_in
+from onnxjit.frontend.load.file_sniffing import HEAD_BYTES, describe_wrong_file
 from onnxjit.runtime import memory
 
 # The location that stands for the model itself. No file can have this name.
@@ -127,7 +127,7 @@ class Storage:
             self.locations.append(location)
         if offset + size > file.size:
             head = file.read(0, min(file.size, HEAD_BYTES), 1).tobytes()
-            reason = describe_stand_in(head) or "it may be cut off, or belong to another model"
+            reason = describe_wrong_file(head) or "it may be cut off, or belong to another model"
             raise Fail(
                 f'the external data "{location}" has {file.size:,} bytes, and '
                 f"{offset + size:,} are needed: {reason}"
@@ -172,9 +172,9 @@ class Storage:
         self.paths.append(os.path.join(self._folder, location))
         return DiskFile(stream)
 
-    def describe_model_stand_in(self) -> str | None:
+    def describe_wrong_model(self) -> str | None:
         self.stream.seek(0)
-        return describe_stand_in(self.stream.read(HEAD_BYTES))
+        return describe_wrong_file(self.stream.read(HEAD_BYTES))
 
 
 def is_inside_folder(location: str) -> bool:

@@ -1,4 +1,4 @@
-"""Facts about a model that need neither its weights nor support for its operators."""
+"""What can be told of a model with neither its weights nor support for its operators."""
 
 from __future__ import annotations
 

@@ -53,7 +53,7 @@ class TensorReader:
         return in_native_form(array.copy())
 
     def read(self, proto: TensorProto) -> Array:
-        with _blaming(proto.name):
+        with _tensor_context(proto.name):
             if not proto.data_type:
                 raise InvalidGraph("it has no element type")
             if proto.HasField("segment"):
@@ -87,9 +87,9 @@ class TensorReader:
 
     def read_sparse(self, proto: SparseTensorProto) -> Array:
         values, indices = self.read(proto.values), self.read(proto.indices)
-        with _blaming(proto.values.name):
+        with _tensor_context(proto.values.name):
             shape = _checked_shape(proto.dims)
-            # An index is either a place in the flattened tensor, or a row of coordinates.
+            # An index is either a position in the flattened tensor, or a row of coordinates.
             sizes = shape if indices.ndim == 2 else (math.prod(shape),)
             expected = (values.size, len(shape)) if indices.ndim == 2 else (values.size,)
             if values.ndim != 1 or indices.shape != expected or indices.dtype.kind != "i":
@@ -116,7 +116,7 @@ def read_tensor_file(storage: Storage) -> tuple[str, Array]:
     return proto.name, TensorReader(storage).read(proto)
 
 
-def _blaming(name: str) -> AbstractContextManager[None]:
+def _tensor_context(name: str) -> AbstractContextManager[None]:
     return error_context(f'tensor "{name}"' if name else "tensor")
 
 
@@ -167,7 +167,7 @@ def _read_typed_field(proto: TensorProto, dtype: DType) -> Array:
     if dtype.bits in (2, 4):
         _check_amount(patterns.size, _packed_size(proto, dtype), "bytes", proto)
         return _decode(patterns, dtype, math.prod(proto.dims))
-    return (patterns & (1 << dtype.bits) - 1).view(dtype.numpy)
+    return (patterns & ((1 << dtype.bits) - 1)).view(dtype.numpy)
 
 
 def _decode(data: Array, dtype: DType, count: int) -> Array:
@@ -187,6 +187,6 @@ def _unpack(data: Array, bits: int) -> Array:
         byte, shift = divmod(column * bits, 8)
         part = rows[:, byte] >> shift
         if shift + bits > 8:
-            part |= rows[:, byte + 1] << 8 - shift
-        values[:, column] = part & (1 << bits) - 1
+            part |= rows[:, byte + 1] << (8 - shift)
+        values[:, column] = part & ((1 << bits) - 1)
     return values.reshape(-1)

@@ -26,10 +26,10 @@ from onnxjit.base.errors import InvalidProtobuf
 from onnxjit.frontend.load.storage import INLINE
 
 # Smaller messages stay as they are: shape inference reads the values of small tensors.
-_SMALLEST_HOLLOWED = 4096
+_MIN_EXTERNAL_BYTES = 4096
 # An attribute or tensor with more fields than this is a long list, which protobuf reads faster.
 _MAX_FIELDS = 256
-_DEEPEST = 100  # Protobuf's own limit.
+_MAX_DEPTH = 100  # Protobuf's own limit.
 
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
@@ -47,7 +47,7 @@ _CHILDREN: dict[type, dict[int, type]] = {
 }
 
 
-class _Field(NamedTuple):
+class _WireField(NamedTuple):
     number: int
     start: int
     body: int  # Where the content of a length-delimited field starts; else `end`.
@@ -55,7 +55,7 @@ class _Field(NamedTuple):
 
 
 def externalize_weights(stream: io.BufferedIOBase, size: int) -> bytes:
-    return _Scanner(stream, size).hollow(ModelProto, 0, size, 0)
+    return _Scanner(stream, size).externalize(ModelProto, 0, size, 0)
 
 
 class _Scanner:
@@ -63,8 +63,9 @@ class _Scanner:
         self._stream = stream
         self._size = size
 
-    def hollow(self, kind: type, start: int, end: int, depth: int) -> bytes:
-        if depth > _DEEPEST:
+    def externalize(self, kind: type, start: int, end: int, depth: int) -> bytes:
+        """The message between `start` and `end`, with its large tensors as external data."""
+        if depth > _MAX_DEPTH:
             raise InvalidProtobuf("its graphs are nested too deeply")
         fields = self._fields(start, end)
         if kind in (AttributeProto, TensorProto):
@@ -72,23 +73,23 @@ class _Scanner:
             if listed[-1].end < end:
                 return self._read(start, end)
             if kind is TensorProto:
-                return self._hollow_tensor(listed, start, end)
+                return self._externalize_tensor(listed, start, end)
             fields = iter(listed)
         parts, copied = [], start
         for field in fields:
             child = _CHILDREN[kind].get(field.number)
-            if child and field.end - field.body >= _SMALLEST_HOLLOWED:
-                body = self.hollow(child, field.body, field.end, depth + 1)
+            if child and field.end - field.body >= _MIN_EXTERNAL_BYTES:
+                body = self.externalize(child, field.body, field.end, depth + 1)
                 header = _varint(field.number << 3 | _LENGTH_DELIMITED) + _varint(len(body))
                 parts += [self._read(copied, field.start), header, body]
                 copied = field.end
         return b"".join([*parts, self._read(copied, end)])
 
-    def _hollow_tensor(self, fields: list[_Field], start: int, end: int) -> bytes:
+    def _externalize_tensor(self, fields: list[_WireField], start: int, end: int) -> bytes:
         # Packed floats, which older exporters write, have the same bytes as raw data.
         raw, floats = TensorProto.RAW_DATA_FIELD_NUMBER, TensorProto.FLOAT_DATA_FIELD_NUMBER
         payloads = [field for field in fields if field.number in (raw, floats)]
-        if len(payloads) != 1 or payloads[0].end - payloads[0].body < _SMALLEST_HOLLOWED:
+        if len(payloads) != 1 or payloads[0].end - payloads[0].body < _MIN_EXTERNAL_BYTES:
             return self._read(start, end)
         [payload] = payloads
         tensor = TensorProto.FromString(
@@ -99,7 +100,7 @@ class _Scanner:
         point_to(tensor, INLINE, payload.body, payload.end - payload.body)
         return tensor.SerializeToString()
 
-    def _fields(self, position: int, end: int) -> Iterator[_Field]:
+    def _fields(self, position: int, end: int) -> Iterator[_WireField]:
         while position < end:
             self._stream.seek(position)
             number, encoding = divmod(self._read_varint(), 8)
@@ -107,15 +108,15 @@ class _Scanner:
                 raise InvalidProtobuf(f"byte {position:,} does not start a protobuf field")
             value = 0 if encoding in _FIXED_BYTES else self._read_varint()
             body = self._stream.tell() + _FIXED_BYTES.get(encoding, 0)
-            following = body + value if encoding == _LENGTH_DELIMITED else body
-            if following > end == self._size:
+            field_end = body + value if encoding == _LENGTH_DELIMITED else body
+            if field_end > end == self._size:
                 raise InvalidProtobuf(
-                    f"it seems to be cut off, with {self._size:,} of at least {following:,} bytes"
+                    f"it seems to be cut off, with {self._size:,} of at least {field_end:,} bytes"
                 )
-            if following > end:
+            if field_end > end:
                 raise InvalidProtobuf(f"the field at byte {position:,} is damaged")
-            yield _Field(number, position, body, following)
-            position = following
+            yield _WireField(number, position, body, field_end)
+            position = field_end
 
     def _read_varint(self) -> int:
         value = 0

@@ -7,21 +7,21 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
-from onnxjit import ir
 from onnxjit.base.dtypes import Array
 from onnxjit.base.errors import InvalidGraph, OnnxJitError, Unsupported, error_context
 from onnxjit.frontend import custom
-from onnxjit.frontend.extensions import CPU, DeviceProvider, Extensions, Placement
+from onnxjit.frontend.extensions import Extensions
 from onnxjit.frontend.load import schemas
-from onnxjit.frontend.load.graph import Function, Graph, Model, Node, Recipe
+from onnxjit.frontend.load.graph import Graph, LocalFunction, Model, Node, Recipe
 from onnxjit.frontend.load.schemas import Schema, TypeName
 from onnxjit.frontend.program import resolve
+from onnxjit.frontend.program.assembler import Assembler
 from onnxjit.frontend.program.control import STRUCTURES
-from onnxjit.frontend.program.functions import Functions, check_depth
+from onnxjit.frontend.program.functions import LocalFunctions, check_depth
 from onnxjit.frontend.program.instructions import Apply, Instruction, Move, Program, assignments
 from onnxjit.frontend.program.labels import split_string_labels
-from onnxjit.frontend.program.partition import HOST, Partition, schedule
-from onnxjit.frontend.program.scopes import Closure, Scope
+from onnxjit.frontend.program.partition import HOST
+from onnxjit.frontend.program.scopes import Closure, NameScope
 from onnxjit.frontend.program.toposort import sorted_nodes
 from onnxjit.frontend.registry import KEY_OPERATOR, Definition, UseHost
 from onnxjit.ir import Tensor
@@ -30,103 +30,43 @@ from onnxjit.ir.evaluator import evaluate
 from onnxjit.ir.primitives.elementwise import REQUIRE
 from onnxjit.ir.tensor import topological
 
-Slots = Sequence[int | None]
-
-# Smaller initializers are compared by content, so that equal ones become one node.
-_HASHED_BYTES = 1 << 14
+_OptionalSlots = Sequence[int | None]
 
 
 def flatten(
     model: Model, extensions: Extensions | None = None, config: Mapping[str, str] | None = None
 ) -> Program:
-    builder = ProgramBuilder(Functions(model, config or {}), extensions or Extensions())
+    builder = ProgramBuilder(LocalFunctions(model, config or {}), extensions or Extensions())
     graph, program = model.graph, builder.program
     fed = [value for value in graph.inputs if value.name not in graph.initializers]
     inputs = [builder.new_slot(value.name, schemas.type_name(value.type)) for value in fed]
     graph = dataclasses.replace(graph, inputs=fed)
-    outputs = builder.add_graph(graph, Scope(model.opsets), inputs)
+    outputs = builder.add_graph(graph, NameScope(model.opsets), inputs)
     # A result shares its memory with no input, constant or other result.
     taken = {*inputs, *program.constants}
     for value, slot in zip(graph.outputs, outputs, strict=True):
         if slot in taken:
             copy = builder.new_slot(value.name, builder.types[slot])
-            builder.add_step(Move((slot,), (copy,), f'output "{value.name}"'))
+            builder.add_instruction(Move((slot,), (copy,), f'output "{value.name}"'))
             slot = copy
         taken.add(slot)
         program.outputs.append((value, slot))
     program.inputs = list(zip(fed, inputs, strict=True))
-    program.steps = [*builder.finish(slot for _, slot in program.outputs).steps]
+    program.steps = [*builder.finish(slot for _, slot in program.outputs).instructions]
     return program
 
 
-class ProgramBuilder:
-    def __init__(self, functions: Functions, extensions: Extensions) -> None:
-        self.program = Program()
-        self.types: list[TypeName] = []  # Of each slot.
-        self._functions, self._extensions = functions, extensions
-        self._blocks: list[list[Partition]] = [[]]  # For each graph that is being read.
+class ProgramBuilder(Assembler):
+    def __init__(self, functions: LocalFunctions, extensions: Extensions) -> None:
+        super().__init__(extensions)
+        self._functions = functions
         self._depth = 0
         self._checked: set[Tensor] = set()
         self._check_results: dict[Tensor, Array] = {}
-        # Where branches and loops run, with the steps that serve them.
-        self.device = next((x for x in extensions.providers if isinstance(x, DeviceProvider)), None)
-        self.home = self.device.name if self.device else CPU
-        self.program.is_extended = self.device is not None
-
-    # Slots and steps
-
-    def new_slot(self, name: str, type_name: TypeName = None) -> int:
-        self.program.names.append(name)
-        self.types.append(type_name)
-        return len(self.types) - 1
-
-    def add_constant(self, name: str, array: Array) -> int:
-        tensor = ir.constant(array, key=object() if array.nbytes > _HASHED_BYTES else None)
-        slot = self.new_slot(name, tensor.dtype.tensor_type)
-        self.program.constants[slot] = tensor
-        return slot
-
-    def add_step(self, step: Instruction) -> None:
-        self.add_block(Partition([step], self.lane(step)))
-
-    def add_block(self, block: Partition) -> None:
-        self._blocks[-1].append(block)
-
-    def lane(self, step: Instruction) -> str:
-        """Where the step is expected to run. The trace has the last word."""
-        if isinstance(step, Apply) and not step.may_compile:
-            return HOST
-        types = (self.types[slot] for slot in (*step.inputs, *step.outputs) if slot is not None)
-        if any(name and (name == "tensor(string)" or name[:6] != "tensor") for name in types):
-            return HOST
-        return self._provider_of(step)
-
-    def _provider_of(self, step: Instruction | None) -> str:
-        if isinstance(step, Apply):
-            return step.provider.name if step.provider else CPU
-        return CPU if step is None else self.home
-
-    def begin(self) -> None:
-        """Collect the steps that follow apart, until `finish`."""
-        self._blocks.append([])
-
-    def finish(self, results: Iterable[int]) -> Partition:
-        blocks = schedule(self._blocks.pop(), results)
-        lane = self.home if all(block.lane == self.home for block in blocks) else HOST
-        return Partition([step for block in blocks for step in block.steps], lane)
-
-    def place(self, node: Node, step: Instruction | None, reason: str = "") -> None:
-        placement = Placement(node.label, node.op_type, self._provider_of(step), "compiled", reason)
-        if step is None:
-            placement = dataclasses.replace(placement, mode="constant")
-        elif self.lane(step) == HOST:
-            placement = dataclasses.replace(placement, provider=CPU, mode="host")
-        self.program.placements.append((placement, step))
 
     # Graphs
 
-    def add_graph(self, graph: Graph, outer: Scope, inputs: Sequence[int]) -> list[int]:
-        """Add the steps of a graph or a subgraph, and return the slots of its outputs."""
+    def add_graph(self, graph: Graph, outer: NameScope, inputs: Sequence[int]) -> list[int]:
         scope = (graph.scope if isinstance(graph, Closure) else outer).child()
         names = scope.names.maps[0]
         for name, array in graph.initializers.items():
@@ -142,7 +82,7 @@ class ProgramBuilder:
         self._add_nodes(graph, scope)
         return [scope.require(value.name) for value in graph.outputs]
 
-    def _add_nodes(self, graph: Graph, scope: Scope) -> None:
+    def _add_nodes(self, graph: Graph, scope: NameScope) -> None:
         self._depth += 1
         check_depth(self._depth)
         for node in sorted_nodes(graph, scope.names.maps[0]):
@@ -151,7 +91,7 @@ class ProgramBuilder:
             scope.names.update((n, s) for n, s in zip(node.outputs, slots, strict=False) if n)
         self._depth -= 1
 
-    def _add_node(self, node: Node, scope: Scope) -> Slots:
+    def _add_node(self, node: Node, scope: NameScope) -> _OptionalSlots:
         if scope.prefix:
             self._functions.count(node)
         for operator in self._extensions.operators:
@@ -174,14 +114,10 @@ class ProgramBuilder:
         definition = resolve.built_in(node, opset, schema)
         version = schema.version if schema else definition.since
         if definition.then:
-            return self._add_in_two_steps(node, scope, definition, version, schema)
+            return self._add_with_computed_size(node, scope, definition, version, schema)
         return self._add_operator(node, scope, definition, version, schema, False)
 
-    def is_overridden(self, op_type: str, scope: Scope) -> bool:
-        opset = scope.opsets.get("", 0)
-        return any(operator.serves("", op_type, opset) for operator in self._extensions.operators)
-
-    def _add_call(self, function: Function, call: Node, outer: Scope) -> Slots:
+    def _add_call(self, function: LocalFunction, call: Node, outer: NameScope) -> _OptionalSlots:
         self._functions.admit(function, call)
         scope = outer.enter(function, call)
         self._add_nodes(function.body, scope)
@@ -196,12 +132,12 @@ class ProgramBuilder:
     def _add_operator(
         self,
         node: Node,
-        scope: Scope,
+        scope: NameScope,
         definition: Definition,
         version: int,
         schema: Schema | None,
         is_custom: bool,
-    ) -> Slots:
+    ) -> _OptionalSlots:
         inputs = [scope.find(name) for name in node.inputs]
         while inputs and inputs[-1] is None:
             inputs.pop()
@@ -215,39 +151,46 @@ class ProgramBuilder:
         constants = [None if slot is None else self.program.constants.get(slot) for slot in inputs]
         if definition.draws and definition.draws(node, constants):
             keyed, inputs = self._add_key(node, scope, definition, inputs)
-        step = Apply(tuple(inputs), outputs, str(node), host=definition.bind_host(node, version))
+        host = definition.bind_host(node, version)
+        instruction = Apply(tuple(inputs), outputs, str(node), host=host)
         if compiled := definition.bind_compiled(keyed, version):
-            step.compiled = resolve.checked(compiled, node, schema)
-        if self._fold(step):
+            instruction.compiled = resolve.checked(compiled, node, schema)
+        if self._fold(instruction):
             self.place(node, None)
             return outputs
         reason = "a custom operator" if is_custom else ""
         if definition.host and not is_custom:
             module = definition.host.function.__module__
-            step.recipe = Recipe(module, node, definition.since, version)
-        if self._extensions.providers and not is_custom and self.lane(step) != HOST:
-            providers = self._extensions.providers
-            step.provider, reason = resolve.choose_provider(providers, node, version, types)
-            self.program.is_extended |= step.provider is not None
-        self.place(node, step, reason)
-        self.add_step(step)
+            instruction.recipe = Recipe(module, node, definition.since, version)
+        providers = self._extensions.providers
+        if providers and not is_custom and self.partition_of(instruction) != HOST:
+            instruction.provider, reason = resolve.choose_provider(providers, node, version, types)
+            self.program.is_extended |= instruction.provider is not None
+        self.place(node, instruction, reason)
+        self.add_instruction(instruction)
         return outputs
 
-    def _add_in_two_steps(
-        self, node: Node, scope: Scope, definition: Definition, version: int, schema: Schema | None
-    ) -> Slots:
+    def _add_with_computed_size(
+        self,
+        node: Node,
+        scope: NameScope,
+        definition: Definition,
+        version: int,
+        schema: Schema | None,
+    ) -> _OptionalSlots:
+        """One instruction computes the size of the result, and a second makes it: see `op`."""
         assert definition.then is not None
         finish, names = definition.then.function, [p.name for p in definition.then.positional]
         first = dataclasses.replace(node, name=node.label, outputs=tuple(names))
         parts = tuple(self._add_operator(first, scope, definition, version, schema, False))
         result = self.new_slot(node.label, self._types_of(parts)[0])
-        step = Apply(parts, (result,), str(node), lambda *x: [finish(*x)])
-        if not self._fold(step):
-            self.add_step(step)
+        instruction = Apply(parts, (result,), str(node), lambda *x: [finish(*x)])
+        if not self._fold(instruction):
+            self.add_instruction(instruction)
         return [result]
 
     def _add_key(
-        self, node: Node, scope: Scope, definition: Definition, inputs: Slots
+        self, node: Node, scope: NameScope, definition: Definition, inputs: _OptionalSlots
     ) -> tuple[Node, list[int | None]]:
         """Draw a key from the node's `seed`. Return the node and its inputs, with that key last."""
         attributes = dict(node.attributes)
@@ -260,15 +203,16 @@ class ProgramBuilder:
         keyed = dataclasses.replace(node, inputs=names, attributes=attributes)
         return keyed, [*inputs, *[None] * absent, *key]
 
-    def _fold(self, step: Apply) -> bool:
-        """Make constants of a step that reads only constants, so that every region sees them."""
-        constants = self.program.constants
-        if step.compiled is None or any(s is not None and s not in constants for s in step.inputs):
+    def _fold(self, instruction: Apply) -> bool:
+        """Fold an instruction that reads only constants, so that every region sees the results."""
+        constants, slots = self.program.constants, instruction.inputs
+        if instruction.compiled is None or any(s is not None and s not in constants for s in slots):
             return False
         # A failure is left for the run, which may never take this branch.
-        with contextlib.suppress(OnnxJitError, NeedsValue, UseHost), error_context(step.origin):
-            results = step.compiled(*(None if s is None else constants[s] for s in step.inputs))
-            found = assignments(step, results)
+        failures = OnnxJitError, NeedsValue, UseHost
+        with contextlib.suppress(*failures), error_context(instruction.origin):
+            results = instruction.compiled(*(None if s is None else constants[s] for s in slots))
+            found = assignments(instruction, results)
             for slot, tensor in found.items():
                 self.types[slot] = tensor.dtype.tensor_type
             if all(x.foldable for x in found.values()):
@@ -278,23 +222,23 @@ class ProgramBuilder:
         return False
 
     def _run_checks(self, results: Iterable[Tensor]) -> None:
-        """A constant must not fail later, when nothing knows its node any more."""
+        """Run the checks inside new constants now, while an error can still name their node."""
         made = topological(results, self._checked.__contains__)
         for check in (x for x in made if x.op is REQUIRE and x not in self._checked):
             [self._check_results[check]] = evaluate([check], self._check_results)
         self._checked.update(made)
 
-    def _as_function(self, graph: Graph, scope: Scope) -> partial[list[Tensor]]:
+    def _as_function(self, graph: Graph, scope: NameScope) -> partial[list[Tensor]]:
         """A graph that is an operator's attribute, as a function from tensors to tensors."""
         inputs = [self.new_slot(value.name) for value in graph.inputs]
         self.begin()
         outputs = self.add_graph(graph, scope, inputs)
-        steps = self.finish(outputs).steps
-        return partial(_trace_straight, steps, self.program.constants, inputs, outputs)
+        instructions = self.finish(outputs).instructions
+        return partial(_trace_without_jumps, instructions, self.program.constants, inputs, outputs)
 
 
-def _trace_straight(
-    steps: Sequence[Instruction],
+def _trace_without_jumps(
+    instructions: Sequence[Instruction],
     constants: Mapping[int, Tensor],
     inputs: Sequence[int],
     outputs: Sequence[int],
@@ -309,9 +253,10 @@ def _trace_straight(
             raise Unsupported("this subgraph may read only its own inputs and constants")
         return values[slot] if slot in values else constants[slot]
 
-    for step in steps:
-        if not isinstance(step, Apply) or step.compiled is None:
-            raise Unsupported(f"{step.origin} cannot be part of this subgraph")
-        results = step.compiled(*(None if slot is None else read(slot) for slot in step.inputs))
-        values.update(assignments(step, results))
+    for instruction in instructions:
+        if not isinstance(instruction, Apply) or instruction.compiled is None:
+            raise Unsupported(f"{instruction.origin} cannot be part of this subgraph")
+        operands = [None if slot is None else read(slot) for slot in instruction.inputs]
+        results = instruction.compiled(*operands)
+        values.update(assignments(instruction, results))
     return [read(slot) for slot in outputs]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from onnxjit.base.errors import Fail, InvalidArgument, InvalidGraph
 from onnxjit.frontend.load import schemas
-from onnxjit.frontend.load.graph import Function, Graph, Model, Node
+from onnxjit.frontend.load.graph import Graph, LocalFunction, Model, Node
 
 # Of functions and subgraphs within each other.
 MAX_DEPTH = 100
@@ -16,39 +16,39 @@ BYTE_LIMIT = "session.function_expansion_byte_limit"
 _DEFAULT_LIMITS = {NODE_LIMIT: 1_000_000, BYTE_LIMIT: 1 << 30}
 
 
-class Functions:
+class LocalFunctions:
     """Finds a model's functions, and refuses a call before it expands past the limits."""
 
     def __init__(self, model: Model, config: Mapping[str, str]) -> None:
         self._functions = model.functions
-        self._limits = [_read_limit(config, key) for key in _DEFAULT_LIMITS]
-        self._spent = [0, 0]
-        self._costs: dict[Function, tuple[int, int]] = {}
+        self._limits = {key: _read_limit(config, key) for key in _DEFAULT_LIMITS}
+        self._spent_nodes = self._spent_bytes = 0
+        self._costs: dict[LocalFunction, tuple[int, int]] = {}
 
-    def find(self, node: Node, opsets: Mapping[str, int]) -> Function | None:
+    def find(self, node: Node, opsets: Mapping[str, int]) -> LocalFunction | None:
         """A standard operator wins over a function of its name."""
         function = self._functions.get((node.domain, node.op_type, node.overload))
         if function and schemas.find(node.domain, node.op_type, opsets.get(node.domain, 0)):
             return None
         return function
 
-    def admit(self, function: Function, call: Node) -> None:
+    def admit(self, function: LocalFunction, call: Node) -> None:
         self._check(call.op_type, self._cost(function, {function: call.op_type}))
-        self._spent[1] += function.byte_size
+        self._spent_bytes += function.byte_size
 
     def count(self, node: Node) -> None:
         """Count an inlined node. Graphs passed as attributes can add to what `admit` foresaw."""
-        self._spent[0] += 1
+        self._spent_nodes += 1
         self._check(node.label, (0, 0))
 
     def _check(self, name: str, costs: tuple[int, int]) -> None:
-        for key, limit, spent, cost in zip(
-            _DEFAULT_LIMITS, self._limits, self._spent, costs, strict=True
-        ):
-            if spent + cost > limit:
+        nodes, size = costs
+        totals = {NODE_LIMIT: self._spent_nodes + nodes, BYTE_LIMIT: self._spent_bytes + size}
+        for key, limit in self._limits.items():
+            if totals[key] > limit:
                 raise Fail(f'inlining the function "{name}" exceeds the {key} of {limit:,}')
 
-    def _cost(self, function: Function, path: dict[Function, str]) -> tuple[int, int]:
+    def _cost(self, function: LocalFunction, path: dict[LocalFunction, str]) -> tuple[int, int]:
         """The nodes and bytes of a call, with all calls in it."""
         if function not in self._costs:
             check_depth(len(path))

@@ -24,5 +24,5 @@ def split_string_labels(node: Node) -> tuple[Node, Node] | None:
         return None
     numbers, label = tuple(range(len(strings))), node.outputs[:1]
     table = {"cats_int64s": numbers, "cats_strings": strings}
-    naming = Node(ML, "CategoryMapper", f"{node.label}/label", label, label, table)
-    return replace(node, attributes={**attributes, numbered: numbers}), naming
+    to_string = Node(ML, "CategoryMapper", f"{node.label}/label", label, label, table)
+    return replace(node, attributes={**attributes, numbered: numbers}), to_string

@@ -1,4 +1,4 @@
-"""The steps that loops are made of, beside their bodies."""
+"""The instructions that loops are made of, beside their bodies."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ ENDLESS = 1 << 60
 _BOOLS = np.array(False), np.array(True)
 _COUNTER = INT64.numpy
 
-# A loop that runs in Python. Its variables: whether it runs on, its count, its stacks, its state.
+# A loop that runs in Python has these variables: whether it goes on, the number of its iteration,
+# its stacks (a list for each scan output) and its state.
 
 
 def begin(stacks: int, trips: Array, condition: Array, *state: Any) -> tuple[Any, ...]:

@@ -1,35 +1,35 @@
-"""Orders a graph's steps so that those of one provider, or of Python, run together."""
+"""Orders a graph's instructions so that those of one provider, or of Python, run together."""
 
 from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxjit.frontend.program.instructions import Instruction
 
-# The lane of steps that run in Python. Every other lane is named after its provider.
+# The partition of instructions that run in Python. The others are named after providers.
 HOST = "host"
 
 
 @dataclass(eq=False)
-class Partition:
-    """The steps of one node, which stay together."""
+class InstructionBlock:
+    """The instructions of one node, which stay together."""
 
-    steps: Sequence[Instruction]
-    lane: str
+    instructions: Sequence[Instruction]
+    partition: str
 
 
-def schedule(blocks: Sequence[Partition], results: Iterable[int]) -> list[Partition]:
-    """Drop what `results` do not need, and keep to one lane for as long as it has work.
+def schedule(blocks: Sequence[InstructionBlock], results: Iterable[int]) -> list[InstructionBlock]:
+    """Drop what `results` do not need, and keep to one partition for as long as it has work.
 
-    Each change of lane ends a region. Within a lane the model's own order is kept.
+    Each change of partition ends a region. Within a partition the model's own order is kept.
     """
     blocks = _needed(blocks, set(results))
     producers = {slot: n for n, block in enumerate(blocks) for slot in _written(block)}
     readers = defaultdict(list)
-    waiting = []
+    waiting = []  # For each block, how many of its sources have yet to run.
     ready: dict[str, list[int]] = defaultdict(list)
     for number, block in enumerate(blocks):
         sources = {producers[slot] for slot in _read(block) if slot in producers} - {number}
@@ -37,24 +37,30 @@ def schedule(blocks: Sequence[Partition], results: Iterable[int]) -> list[Partit
         for source in sources:
             readers[source].append(number)
         if not sources:
-            ready[block.lane].append(number)
-    order: list[Partition] = []
-    lane = HOST
+            ready[block.partition].append(number)
+    order: list[InstructionBlock] = []
+    partition = HOST
     while len(order) < len(blocks):
-        if not ready[lane]:
-            lane = (
-                HOST if ready[HOST] else min((heap[0], k) for k, heap in ready.items() if heap)[1]
-            )
-        number = heapq.heappop(ready[lane])
+        if not ready[partition]:
+            partition = _next_partition(ready)
+        number = heapq.heappop(ready[partition])
         order.append(blocks[number])
         for reader in readers[number]:
             waiting[reader] -= 1
             if not waiting[reader]:
-                heapq.heappush(ready[blocks[reader].lane], reader)
+                heapq.heappush(ready[blocks[reader].partition], reader)
     return order
 
 
-def _needed(blocks: Sequence[Partition], slots: set[int]) -> list[Partition]:
+def _next_partition(ready: Mapping[str, list[int]]) -> str:
+    """Python's if it has work, and else that of the earliest block that is ready."""
+    if ready[HOST]:
+        return HOST
+    _, partition = min((heap[0], partition) for partition, heap in ready.items() if heap)
+    return partition
+
+
+def _needed(blocks: Sequence[InstructionBlock], slots: set[int]) -> list[InstructionBlock]:
     kept = []
     for block in reversed(blocks):
         if not slots.isdisjoint(_written(block)):
@@ -63,9 +69,9 @@ def _needed(blocks: Sequence[Partition], slots: set[int]) -> list[Partition]:
     return kept[::-1]
 
 
-def _read(block: Partition) -> Collection[int]:
-    return [slot for step in block.steps for slot in step.inputs if slot is not None]
+def _read(block: InstructionBlock) -> Collection[int]:
+    return [slot for each in block.instructions for slot in each.inputs if slot is not None]
 
 
-def _written(block: Partition) -> Collection[int]:
-    return [slot for step in block.steps for slot in step.outputs if slot is not None]
+def _written(block: InstructionBlock) -> Collection[int]:
+    return [slot for each in block.instructions for slot in each.outputs if slot is not None]

@@ -16,7 +16,7 @@ from onnxjit.frontend.load import schemas
 from onnxjit.frontend.load.graph import Node
 from onnxjit.frontend.load.schemas import Schema, TypeName
 from onnxjit.frontend.ops.contrib import common, refused
-from onnxjit.frontend.registry import Definition, Tracing
+from onnxjit.frontend.registry import Definition, TraceFunction
 from onnxjit.ir import Tensor
 from onnxjit.ir.dims import hint
 from onnxjit.runtime.abi import MAX_SIZE
@@ -70,8 +70,8 @@ def output_types(node: Node, schema: Schema | None, types: Sequence[TypeName]) -
         named = [dtype.tensor_type for dtype in dtypes.ALL if dtype.number in numbers]
         if isinstance(value := node.attributes.get("value"), np.ndarray):
             named.append(dtypes.from_numpy(value.dtype).tensor_type)
-        elif node.op_type in _HOLDERS and types and types[0]:
-            named.append(_HOLDERS[node.op_type](types[0]))
+        elif node.op_type in _CONTAINER_OUTPUT_TYPES and types and types[0]:
+            named.append(_CONTAINER_OUTPUT_TYPES[node.op_type](types[0]))
         return [next((name for name in named if name in schema.outputs[0].types), None)]
     return inferred
 
@@ -80,7 +80,8 @@ def _element_type(name: str) -> str:
     return name.partition("(")[2].removesuffix(")")
 
 
-_HOLDERS: dict[str, Any] = {
+# The type of the output, from that of the first input.
+_CONTAINER_OUTPUT_TYPES: dict[str, Any] = {
     "SequenceConstruct": "seq({})".format,
     "SplitToSequence": "seq({})".format,
     "SequenceAt": _element_type,
@@ -89,7 +90,7 @@ _HOLDERS: dict[str, Any] = {
 }
 
 
-def checked(function: Tracing, node: Node, schema: Schema | None) -> Tracing:
+def checked(function: TraceFunction, node: Node, schema: Schema | None) -> TraceFunction:
     """Check the types that were not known at load, and that every output is computed."""
 
     # A trace sees an optional tensor as the tensor itself.

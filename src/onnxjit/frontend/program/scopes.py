@@ -9,18 +9,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxjit.base.errors import InvalidGraph
-from onnxjit.frontend.load.graph import AttributeReference, Function, Graph, Node
+from onnxjit.frontend.load.graph import AttributeReference, Graph, LocalFunction, Node
 
 
 @dataclass(frozen=True)
-class Scope:
+class NameScope:
     opsets: Mapping[str, int]
     # Slots by name. None is an optional input that a function's caller left out.
     names: ChainMap[str, int | None] = field(default_factory=ChainMap)
     attributes: Mapping[str, Any] = field(default_factory=dict)
     prefix: str = ""  # The labels of the calls that lead here.
 
-    def child(self) -> Scope:
+    def child(self) -> NameScope:
         return dataclasses.replace(self, names=self.names.new_child())
 
     def find(self, name: str) -> int | None:
@@ -50,7 +50,7 @@ class Scope:
             node.domain, node.op_type, name, inputs, node.outputs, attributes, node.overload
         )
 
-    def enter(self, function: Function, call: Node) -> Scope:
+    def enter(self, function: LocalFunction, call: Node) -> NameScope:
         """The scope of the body of `function`."""
         body = function.body
         for kind, given, formal in (
@@ -68,11 +68,11 @@ class Scope:
             for name, value in call.attributes.items()
         }
         attributes = {**function.attributes, **given_attributes}
-        return Scope(function.opsets, ChainMap(names), attributes, f"{call.label}/")
+        return NameScope(function.opsets, ChainMap(names), attributes, f"{call.label}/")
 
 
 @dataclass(eq=False, kw_only=True)
 class Closure(Graph):
     """A graph passed to a function. It reads the names around the call."""
 
-    scope: Scope
+    scope: NameScope

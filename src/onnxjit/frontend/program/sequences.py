@@ -1,6 +1,6 @@
 """Finds the sequences to which a loop only appends, as scripted Python lists export.
 
-Their new elements can be stacked like scan outputs, and so the loop can run natively.
+Their new elements can be stacked like scan outputs, and so the loop can be compiled.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from onnxjit.frontend.program.toposort import names_read
 
 
 def without_appending(body: Graph, states: int) -> tuple[Graph, list[int]]:
-    """A body that has their elements as last outputs instead, and the numbers of those states."""
+    """Turn the states that are only appended to into last outputs. Also returns their numbers."""
     if len(body.inputs) != 2 + states or len(body.outputs) <= states:
         return body, []
     uses = Counter(name for node in body.nodes for name in names_read(node))

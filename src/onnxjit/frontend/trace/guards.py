@@ -44,7 +44,7 @@ class Assumptions:
         return self._symbols.setdefault(object(), symbol).dim
 
     def confirmed(self, pattern: Pattern | None, actual: tuple[int, ...]) -> Pattern:
-        """Also drops a name that has two values, since each chance equality would cost a plan."""
+        """The part of `pattern` that holds. A name met with a second value is dropped there."""
         return tuple(
             None if isinstance(x, str) and self._named.setdefault(x, value) != value else x
             for x, value in zip(confirmed(pattern, actual), actual, strict=True)
@@ -92,48 +92,52 @@ def _solve(difference: Dim) -> dict[Symbol, Dim]:
     return {}
 
 
-class Input:
+class TracedInput:
     """A slot that the region reads."""
 
     def __init__(
-        self, scope: Assumptions, name: str, value: Array | TensorSpec, fact: ShapeHint
+        self, assumptions: Assumptions, name: str, value: Array | TensorSpec, shape_hint: ShapeHint
     ) -> None:
-        self.scope, self.name = scope, name
+        self.assumptions, self.name = assumptions, name
         self.value = value
         self.dtype = (
             value.dtype if isinstance(value, TensorSpec) else dtypes.from_numpy(value.dtype)
         )
         if self.dtype is STRING:
             raise UseHost
-        self.fact = ShapeHint(scope.confirmed(fact.shape, value.shape), fact.elements)
+        self.shape_hint = ShapeHint(
+            assumptions.confirmed(shape_hint.shape, value.shape), shape_hint.elements
+        )
         self.sizes = tuple(
-            size if isinstance(entry, int) else scope.symbol(entry, size, "s")
-            for entry, size in zip(self.fact.shape or (), value.shape, strict=True)
+            size if isinstance(entry, int) else assumptions.symbol(entry, size, "s")
+            for entry, size in zip(self.shape_hint.shape or (), value.shape, strict=True)
         )
         self.elements: tuple[Dim, ...] | None = None
         self.exact: Array | None = None
-        self.fractions: dict[Reading, Input] = {}  # Further inputs, made from this one's elements.
-        scope.history.note_premise((name, self.sizes))
+        self.fractions: dict[
+            Reading, TracedInput
+        ] = {}  # Further inputs, made from this one's elements.
+        assumptions.history.note_premise((name, self.sizes))
 
     def __repr__(self) -> str:
         return repr(self.name)
 
     def placeholder(self) -> Tensor:
-        return leaves.placeholder(self.dtype, [*map(self.scope.simplify, self.sizes)], self)
+        return leaves.placeholder(self.dtype, [*map(self.assumptions.simplify, self.sizes)], self)
 
     def _array(self) -> Array:
         if math.prod(self.value.shape) > MAX_ELEMENTS:
             raise NeedsValue
         if isinstance(self.value, TensorSpec):
             raise Deferred
-        self.scope.reads += 1
+        self.assumptions.reads += 1
         for size in self.sizes:
             dims.pin(size)
         return self.value
 
     def read_exactly(self) -> Array:
         array = self._array()
-        self.scope.pin(self.name, array.tobytes())
+        self.assumptions.pin(self.name, array.tobytes())
         self.exact = array.copy()
         return self.exact
 
@@ -142,24 +146,24 @@ class Input:
         fractions = as_fractions(array, reading)
         if fractions is None or abs(fractions).max(initial=0) >= ELEMENT_LIMIT:
             return exact_ratios(self.read_exactly(), reading)
-        # One that never changes stays a constant, such as the scale of the channels.
-        stays = [
-            self.scope.specializes((self.name, number), value, Reach.ITSELF)
+        # An element that never changes stays a constant, such as Resize's scale for the channels.
+        are_fixed = [
+            self.assumptions.specializes((self.name, number), value, Reach.ITSELF)
             for number, value in enumerate(array.ravel().tolist())
         ]
         if reading not in self.fractions:
-            if all(stays):
+            if all(are_fixed):
                 self.exact = array.copy()
                 return exact_ratios(array, reading)
-            self.fractions[reading] = self._make_fractions(fractions, stays)
+            self.fractions[reading] = self._make_fractions(fractions, are_fixed)
         sizes = self.fractions[reading].read_dims()
         return np.array([Ratio(*pair) for pair in sizes], object).reshape(array.shape)
 
-    def _make_fractions(self, fractions: Array, stays: Iterable[bool]) -> Input:
-        made = Input(self.scope, self.name, fractions, ShapeHint(fractions.shape))
+    def _make_fractions(self, fractions: Array, are_fixed: Iterable[bool]) -> TracedInput:
+        made = TracedInput(self.assumptions, self.name, fractions, ShapeHint(fractions.shape))
         made.elements = tuple(
-            value if is_fixed else self.scope.symbol(None, value, "v")
-            for pair, is_fixed in zip(fractions.tolist(), stays, strict=True)
+            value if is_fixed else self.assumptions.symbol(None, value, "v")
+            for pair, is_fixed in zip(fractions.tolist(), are_fixed, strict=True)
             for value in pair
         )
         return made
@@ -168,21 +172,23 @@ class Input:
         array = self._array()
         if self.elements is None:
             actual = tuple(map(int, array.flat))
-            pattern = self.scope.confirmed(self.fact.elements, actual)
-            self.fact = ShapeHint(self.fact.shape, pattern)
-            self.scope.history.note_premise(pattern)
+            pattern = self.assumptions.confirmed(self.shape_hint.elements, actual)
+            self.shape_hint = ShapeHint(self.shape_hint.shape, pattern)
+            self.assumptions.history.note_premise(pattern)
             self.elements = tuple(map(self._element, range(array.size), pattern, actual))
-        return np.array([*map(self.scope.simplify, self.elements)], object).reshape(array.shape)
+        return np.array([*map(self.assumptions.simplify, self.elements)], object).reshape(
+            array.shape
+        )
 
     def _element(self, number: int, expected: int | str | None, value: int) -> Dim:
-        scope = self.scope
+        assumptions = self.assumptions
         if isinstance(expected, int):
             return value
         # Huge values are flags, such as "to the end", and not sizes. So is -1, unless it varies.
         if self.dtype is BOOL or abs(value) >= ELEMENT_LIMIT:
-            scope.pin((self.name, number), value)
+            assumptions.pin((self.name, number), value)
             return value
-        sign = value if value == -1 else value >= 0
-        if not scope.specializes(("sign", self.name, number), sign, Reach.REGION):
-            return scope.signed_symbol(value)
-        return value if value == -1 else scope.symbol(expected, value, "v")
+        sign = -1 if value == -1 else value >= 0  # Three cases: -1, other negatives, the rest.
+        if not assumptions.specializes(("sign", self.name, number), sign, Reach.REGION):
+            return assumptions.signed_symbol(value)
+        return value if value == -1 else assumptions.symbol(expected, value, "v")

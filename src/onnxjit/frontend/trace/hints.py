@@ -1,4 +1,4 @@
-"""What is expected to stay the same between calls. Facts steer a trace; guards keep it right."""
+"""What is expected to stay the same between calls. Hints steer a trace; guards keep it right."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from onnxjit.base.dtypes import DType
 from onnxjit.base.errors import Bailout
 
 Pattern = tuple[int | str | None, ...]
-# Something that a trace settles by looking at the call: a step's position, and what it asks there.
+# Something that a trace decides by looking at the call: an instruction's `pc`, and what it asks.
 Question = tuple[int, str]
-# A step that needs the exact value of an operand is compiled for so many. Then it runs in Python.
+# An instruction that needs an operand's exact value is compiled for this many values.
+# After that it runs in Python.
 MAX_VALUES = 3
 
 
@@ -22,7 +23,7 @@ class Generality(enum.IntEnum):
 
     SPECIAL = 0  # Nothing: it serves the case at hand.
     GENERAL = 1  # Where an operator has code for every answer, it takes that.
-    ISOLATED = 2  # Any other step that varies also gets a region of its own.
+    ISOLATED = 2  # Any other instruction that varies also gets a region of its own.
 
 
 @dataclass(frozen=True)
@@ -39,19 +40,19 @@ class Deferred(Bailout):
 
 @dataclass(frozen=True)
 class CompileRequest:
-    """Asks for a trace from the step `position` on."""
+    """Asks for a trace from the instruction at `pc` on."""
 
-    position: int
+    pc: int
     values: Mapping[int, Any]
-    facts: Mapping[int, ShapeHint]
-    is_guess: bool = False
+    shape_hints: Mapping[int, ShapeHint]
+    is_guess: bool = False  # Whether the sizes are made up, before the first call.
     generality: Generality = Generality.SPECIAL
     answers: Mapping[Question, Sequence[str]] = field(default_factory=dict)  # Of earlier traces.
 
 
 @dataclass(frozen=True)
 class NeedsHost:
-    """The first step runs in Python: at any size, or just at these."""
+    """The first instruction runs in Python: at any size, or just at these."""
 
     is_general: bool = True
 

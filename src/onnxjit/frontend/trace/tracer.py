@@ -1,4 +1,4 @@
-"""Traces a run of steps into a `Region`, with the sizes of the values at hand as hints."""
+"""Traces consecutive instructions into a `Region`, with the sizes at hand as hints."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,10 +14,10 @@ from onnxjit.base.dtypes import BOOL, INT32, INT64, STRING
 from onnxjit.base.errors import Fail, InvalidArgument, OnnxJitError, error_context
 from onnxjit.frontend.extensions import DeviceProvider, Provider
 from onnxjit.frontend.ops.tensor.generators import zero_of
-from onnxjit.frontend.program.instructions import Apply, Jump, Loop, Move, Program, assignments
+from onnxjit.frontend.program.instructions import Apply, Jump, LoopStart, Move, Program, assignments
 from onnxjit.frontend.program.loops import ENDLESS
 from onnxjit.frontend.registry import UseHost
-from onnxjit.frontend.trace.guards import Assumptions, Input
+from onnxjit.frontend.trace.guards import Assumptions, TracedInput
 from onnxjit.frontend.trace.hints import (
     CompileRequest,
     Deferred,
@@ -43,43 +44,50 @@ class Trace:
     region: Region
     inputs: list[int]
     outputs: list[int]
-    following: int  # The step that runs next.
+    following: int  # The `pc` of the instruction that runs next.
     provider: Provider | None
-    facts: dict[int, ShapeHint]  # What was learnt about the inputs and outputs.
+    shape_hints: dict[int, ShapeHint]  # What was learnt about the inputs and outputs.
     answers: dict[Question, str]
-    fractions: dict[int, tuple[int, Reading]]  # As in a `Stage`.
+    fractions: dict[int, tuple[int, Reading]]  # As in a `Segment`.
+
+
+class _AssumptionCounts(NamedTuple):
+    guards: int
+    element_reads: int
+    inputs: int
 
 
 def trace(program: Program, request: CompileRequest) -> Trace | NeedsHost:
-    """Trace as far as one native call can go."""
+    """Trace as far as one call of generated code can go."""
     history = History(request)
     while not history.is_settled:
         tracer = Tracer(program, request, history)
-        following = tracer.run(len(program.steps))
+        next_pc = tracer.run(len(program.steps))
         history.is_settled = not history.is_outdated
     if not tracer.computes:
-        return NeedsHost(is_general=tracer.declines_any_size)
-    if tracer.has_needless_guards:
+        return NeedsHost(is_general=tracer.needs_host_at_any_size)
+    if tracer.has_needless_guards:  # Trace again, and stop before the instruction that added them.
         tracer = Tracer(program, request, history)
-        following = tracer.run(following)
-    if tracer.scope.learn_equalities():
-        following = tracer.run(following)
-    return tracer.finish(following)
+        next_pc = tracer.run(next_pc)
+    if tracer.assumptions.learn_equalities():
+        next_pc = tracer.run(next_pc)
+    return tracer.finish(next_pc)
 
 
 class Tracer:
     def __init__(self, program: Program, request: CompileRequest, history: History) -> None:
         self.program, self.request, self.history = program, request, history
-        self.inputs: dict[int, Input] = {}
-        self.scope = Assumptions(history)
+        self.inputs: dict[int, TracedInput] = {}
+        self.assumptions = Assumptions(history)
         self.assigned: MutableMapping[int, Tensor] = {}
         self.nodes: list[TracedNode] = []
         self._producers: dict[int, TracedNode | None] = {}
         self._on_device: set[Tensor] = set()
         self.computes = False  # Whether an operator has been traced.
-        # These two are about the step that ended the trace.
+        # About the instruction that ended the trace: whether it assumed something before it gave
+        # up, and whether it would have given up for other sizes too.
         self.has_needless_guards = False
-        self.declines_any_size = True
+        self.needs_host_at_any_size = True
         self._provider: Provider | None = None
         self._has_branched = False
 
@@ -96,110 +104,121 @@ class Tracer:
                 raise Deferred
             if not isinstance(value := self.request.values[slot], np.ndarray | TensorSpec):
                 raise UseHost
-            fact = self.request.facts.get(slot, ShapeHint())
-            self.inputs[slot] = Input(self.scope, self.program.names[slot], value, fact)
+            shape_hint = self.request.shape_hints.get(slot, ShapeHint())
+            name = self.program.names[slot]
+            self.inputs[slot] = TracedInput(self.assumptions, name, value, shape_hint)
         return self.inputs[slot].placeholder()
 
     def run(self, end: int) -> int:
-        """Trace up to `end`, or until a step needs Python. Returns the step that comes next."""
+        """Trace up to `end`, or until an instruction needs Python. Returns the next `pc`."""
         self.assigned, self.nodes, self._producers, self.computes = {}, [], {}, False
-        position = self.request.position
+        pc = self.request.pc
         self.history.begin_attempt()
-        while position < end:
-            before = len(self.scope.guards), self.scope.reads, len(self.inputs)
+        while pc < end:
+            before = self._count_assumptions()
             node_count = len(self.nodes)
-            traced = position
+            traced_pc = pc
             try:
-                position = self._trace_step(position)
+                pc = self._trace_instruction(pc)
             except (NeedsValue, UseHost):
                 del self.nodes[node_count:]  # Those of a loop that could not be traced whole.
-                after = len(self.scope.guards), self.scope.reads, len(self.inputs)
+                after = self._count_assumptions()
                 self.has_needless_guards = before != after
-                if not isinstance(self.program.steps[position], Loop):
-                    self.declines_any_size = before[0] == after[0]
+                if not isinstance(self.program.steps[pc], LoopStart):
+                    self.needs_host_at_any_size = before.guards == after.guards
                 break
             except OnnxJitError as error:
                 if self._has_branched and self.request.is_guess:
                     raise Deferred from None
                 Origins(self.nodes).run_constant_checks()
-                error.args = (error.detail + self._name_inputs(position, error),)
+                error.args = (error.detail + self._name_inputs(pc, error),)
                 raise
-            if self.history.isolates(traced):
+            if self.history.isolates(traced_pc):
                 break
         self.history.enter(None)
-        return position
+        return pc
 
-    def _trace_step(self, position: int) -> int:
-        step = self.program.steps[position]
-        if isinstance(step, Jump) and not step.inputs:
-            return position + step.distance
-        self.history.enter(position, may_generalize=not isinstance(step, Jump))
-        if self.history.isolates(position) and (self.computes or isinstance(step, Jump)):
+    def _count_assumptions(self) -> _AssumptionCounts:
+        guards, reads = self.assumptions.guards, self.assumptions.reads
+        return _AssumptionCounts(len(guards), reads, len(self.inputs))
+
+    def _trace_instruction(self, pc: int) -> int:
+        instruction = self.program.steps[pc]
+        if isinstance(instruction, Jump) and not instruction.inputs:
+            return pc + instruction.distance
+        self.history.enter(pc, may_generalize=not isinstance(instruction, Jump))
+        if self.history.isolates(pc) and (self.computes or isinstance(instruction, Jump)):
             raise NeedsValue
-        with error_context(step.origin):
-            if isinstance(step, Jump):
-                return position + (1 if self._holds(self.read(step.inputs[0])) else step.distance)
-            if isinstance(step, Move):
-                self.assigned.update(assignments(step, [self.read(s) for s in step.inputs]))
-                producers = [*map(self._producers.get, step.inputs)]
-                self._producers.update(zip(step.outputs, producers, strict=False))
-                return position + 1
+        with error_context(instruction.origin):
+            if isinstance(instruction, Jump):
+                condition = self.read(instruction.inputs[0])
+                return pc + (1 if self._holds(condition) else instruction.distance)
+            if isinstance(instruction, Move):
+                moved = [self.read(slot) for slot in instruction.inputs]
+                self.assigned.update(assignments(instruction, moved))
+                producers = [*map(self._producers.get, instruction.inputs)]
+                self._producers.update(zip(instruction.outputs, producers, strict=False))
+                return pc + 1
             if not self.computes:
-                self._provider = step.provider
-            elif step.provider is not self._provider:
+                self._provider = instruction.provider
+            elif instruction.provider is not self._provider:
                 raise UseHost
-            if isinstance(step, Loop):
-                found, following = self._trace_loop(step, position)
-            elif step.compiled is None:
+            if isinstance(instruction, LoopStart):
+                found, next_pc = self._trace_loop(instruction, pc)
+            elif instruction.compiled is None:
                 raise UseHost
             else:
-                results = step.compiled(*(None if s is None else self.read(s) for s in step.inputs))
-                found, following = assignments(step, results), position + 1
+                operands = [None if s is None else self.read(s) for s in instruction.inputs]
+                results = instruction.compiled(*operands)
+                found, next_pc = assignments(instruction, results), pc + 1
         if any(x.dtype is STRING for x in found.values()):
             raise UseHost
-        if isinstance(step.provider, DeviceProvider):
-            self._leave_gaps_to_cpu(step, step.provider, found.values())
-        self._record(step, found)
+        if isinstance(instruction.provider, DeviceProvider):
+            self._leave_unsupported_to_cpu(instruction, instruction.provider, found.values())
+        self._record(instruction, found)
         self.assigned.update(found)
         self.computes = True
-        return following
+        return next_pc
 
-    def _record(self, step: Apply, found: Mapping[int, Tensor]) -> None:
-        slots = [slot for slot in step.inputs if slot is not None]
+    def _record(self, instruction: Apply, found: Mapping[int, Tensor]) -> None:
+        slots = [slot for slot in instruction.inputs if slot is not None]
         producers = [*map(self._producers.get, slots)]
-        node = TracedNode(step.origin, [*map(self.read, slots)], [*found.values()], producers)
+        node = TracedNode(
+            instruction.origin, [*map(self.read, slots)], [*found.values()], producers
+        )
         self.nodes.append(node)
         self._producers.update(dict.fromkeys(found, node))
 
     def _holds(self, condition: Tensor) -> bool:
-        reads, self._has_branched = self.scope.reads, True
+        reads, self._has_branched = self.assumptions.reads, True
         holds = bool(condition.dim())
-        # Flags vary apart from each other, and waiting for each to change would cost plans.
-        if self.request.generality is Generality.ISOLATED and self.scope.reads != reads:
+        # Input flags vary independently, so n of them in one region could need 2**n plans.
+        if self.request.generality is Generality.ISOLATED and self.assumptions.reads != reads:
             raise NeedsValue
         return holds
 
-    def _leave_gaps_to_cpu(
-        self, step: Apply, device: DeviceProvider, results: Iterable[Tensor]
+    def _leave_unsupported_to_cpu(
+        self, instruction: Apply, device: DeviceProvider, results: Iterable[Tensor]
     ) -> None:
         accepted = self._on_device
         made = [x for x in topological(results, accepted.__contains__) if x not in accepted]
-        with error_context(step.origin):
+        with error_context(instruction.origin):
             reason = next(filter(None, map(device.gap, made)), None)
         if not reason:
             accepted.update(made)
         else:
-            step.provider, step.refusal = None, f"{device.name}: {reason}"
+            instruction.provider, instruction.unsupported_reason = None, f"{device.name}: {reason}"
             if self.computes:
                 raise UseHost
             self._provider = None
 
-    def _trace_loop(self, step: Loop, position: int) -> tuple[dict[int, Tensor], int]:
-        body, first = step.body, position + 2
+    def _trace_loop(self, instruction: LoopStart, pc: int) -> tuple[dict[int, Tensor], int]:
+        body, first = instruction.body, pc + 2
         if body is None:
             raise UseHost
-        most, condition, *initial = (self.read(slot) for slot in step.inputs if slot is not None)
-        trips = most.dim()
+        operands = [self.read(slot) for slot in instruction.inputs if slot is not None]
+        max_trips, condition, *initial = operands
+        trips = max_trips.dim()
         trips = min(max(trips, 0), ENDLESS) if isinstance(trips, int) else dims.maximum(trips, 0)
         if body.condition is not None:
             initial.append(condition.reshape(()))
@@ -208,15 +227,15 @@ class Tracer:
 
         def trace_body(number: Tensor, state: Sequence[Tensor]) -> Iteration:
             self.assigned.update(zip((body.number, *body.state), (number, *state), strict=False))
-            place = first
-            while place < first + body.length:
-                place = self._trace_step(place)
-            following = [self.read(slot) for slot in body.following]
+            body_pc = first
+            while body_pc < first + body.length:
+                body_pc = self._trace_instruction(body_pc)
+            next_state = [self.read(slot) for slot in body.next_state]
             if body.condition is not None:
-                following.append(self.read(body.condition).reshape(()))
-            made = Iteration(following, [self.read(slot) for slot in body.stacked])
-            steps = self.program.steps[first : first + body.length]
-            slots = {slot for each in steps for slot in each.inputs if slot is not None}
+                next_state.append(self.read(body.condition).reshape(()))
+            made = Iteration(next_state, [self.read(slot) for slot in body.stacked])
+            instructions = self.program.steps[first : first + body.length]
+            slots = {slot for each in instructions for slot in each.inputs if slot is not None}
             given = {outer[slot] for slot in slots if slot in outer}
             hoisted_checks.extend(invariant_checks(made, [number, *state], given))
             return made
@@ -231,11 +250,11 @@ class Tracer:
             raise UseHost from None
         except OnnxJitError:
             # Python raises the error again, if the body ever runs.
-            self.declines_any_size = False
+            self.needs_host_at_any_size = False
             raise UseHost from None
         finally:
             self.assigned, self.computes = outer, computes
-            self.history.enter(position, may_generalize=True)
+            self.history.enter(pc, may_generalize=True)
         if hoisted_checks and not (trips > 0 and (body.condition is None or condition.dim())):
             # They would run before the loop, and fail a call that never reaches them.
             empty = [zero_of(x.dtype).broadcast((0, *x.shape[1:])) for x in last.stacked]
@@ -243,13 +262,13 @@ class Tracer:
         results = [*last.state[: len(body.state)], *last.stacked]
         return dict(zip(body.results, results, strict=True)), first + body.length + 3
 
-    def _name_inputs(self, position: int, error: OnnxJitError) -> str:
-        """Say which of the model's inputs gave a failed step its sizes."""
+    def _name_inputs(self, pc: int, error: OnnxJitError) -> str:
+        """Say which of the model's inputs gave a failed instruction its sizes."""
         if not isinstance(error, Fail | InvalidArgument):
             return ""
         operands = [
             self.read(slot)
-            for slot in self.program.steps[position].inputs
+            for slot in self.program.steps[pc].inputs
             if slot is not None and (slot in self.assigned or slot in self.inputs)
         ]
         symbols = {s for x in operands for size in x.shape for s in dims.symbols(size)}
@@ -258,27 +277,27 @@ class Tracer:
             f'axis {axis} of the input "{fed[slot]}" is {dims.hint(size)}'
             for slot, each in self.inputs.items()
             for axis, size in enumerate(each.sizes)
-            if slot in fed and dims.symbols(self.scope.simplify(size)) & symbols
+            if slot in fed and dims.symbols(self.assumptions.simplify(size)) & symbols
         ]
-        names = ", ".join(f'"{fed[slot]}"' for slot in self.program.inputs_behind(position))
+        names = ", ".join(f'"{fed[slot]}"' for slot in self.program.inputs_behind(pc))
         listed = f" ({', '.join(sources)})" if sources else ""
         return f". Its operands come from the inputs {names}{listed}" if names else ""
 
-    def finish(self, following: int) -> Trace:
-        following = self.program.destination(following)
-        live = {s: x for s, x in self.assigned.items() if self.program.is_live(s, following)}
-        facts = {slot: each.fact for slot, each in self.inputs.items()}
-        if following == len(self.program.steps):
+    def finish(self, next_pc: int) -> Trace:
+        next_pc = self.program.destination(next_pc)
+        live = {s: x for s, x in self.assigned.items() if self.program.is_live(s, next_pc)}
+        shape_hints = {slot: each.shape_hint for slot, each in self.inputs.items()}
+        if next_pc == len(self.program.steps):
             live = {slot: live[slot] for _, slot in self.program.outputs if slot in live}
         else:
             for slot, tensor in live.items():
-                with self.scope.without_guards():  # A fact is only an expectation.
-                    fact = _fact_of(tensor)
-                facts[slot] = self.request.facts.get(slot, fact).meet(fact)
+                with self.assumptions.without_guards():  # A shape hint is only an expectation.
+                    shape_hint = _shape_hint_of(tensor)
+                shape_hints[slot] = self.request.shape_hints.get(slot, shape_hint).meet(shape_hint)
         read, fractions = dict(self.inputs), {}
         for slot, each in self.inputs.items():
             for reading, made in each.fractions.items():
-                # No step has a negative slot.
+                # These inputs get negative slots, which no instruction uses.
                 number = -1 - slot * len(READINGS) - [*READINGS].index(reading)
                 read[number], fractions[number] = made, (slot, reading)
         inputs = []
@@ -286,20 +305,20 @@ class Tracer:
             inputs.append(RegionInput(each.placeholder(), each.sizes, each.elements, each.exact))
             # The graph may outlive this call; the caller's arrays should not.
             each.value = TensorSpec(each.dtype, each.value.shape)
-        region = Region(inputs, self.scope.guards.keys(), list(live.values()), self.nodes)
+        region = Region(inputs, self.assumptions.guards.keys(), list(live.values()), self.nodes)
         return Trace(
             region,
             [*read],
             [*live],
-            following,
+            next_pc,
             self._provider,
-            facts,
+            shape_hints,
             self.history.answers,
             fractions,
         )
 
 
-def _fact_of(tensor: Tensor) -> ShapeHint:
+def _shape_hint_of(tensor: Tensor) -> ShapeHint:
     def pattern(entries: Sequence[Dim]) -> Pattern:
         return tuple(entry if isinstance(entry, int) else repr(entry) for entry in entries)
 
