@@ -11,7 +11,13 @@ from onnxjit.base.dtypes import INT64
 from onnxjit.base.errors import Fail, InvalidGraph, Unsupported
 from onnxjit.frontend.ops.contrib.common import contrib, floating, plus, refuse, shaped, split
 from onnxjit.frontend.ops.contrib.dynamic import matmul_integer_to_float
-from onnxjit.frontend.ops.nn.attention import Attended, attend, band, merge_heads, split_heads
+from onnxjit.frontend.ops.nn.attention import (
+    AttentionResult,
+    attend,
+    band,
+    merge_heads,
+    split_heads,
+)
 from onnxjit.ir import Dim, Tensor, dims
 
 _MASKED = -10000.0
@@ -20,13 +26,14 @@ _MASKED = -10000.0
 def _visible(mask: Tensor, batch: Dim, queries: Dim, keys: Dim) -> Tensor:
     """Any of the forms of a padding mask, as bools that broadcast to the scores."""
     if mask.rank == 1:
-        limits, places = mask.cast(INT64).reshape((mask.size, 1, 1, 1)), ir.arange(keys)
+        limits, positions = mask.cast(INT64).reshape((mask.size, 1, 1, 1)), ir.arange(keys)
         if dims.same(mask.size, batch):
-            return places < limits
+            return positions < limits
         if dims.same(mask.size, 2 * batch):
-            return (places < limits.slice(0, 0, batch)) & (places >= limits.slice(0, batch, batch))
+            before_end = positions < limits.slice(0, 0, batch)
+            return before_end & (positions >= limits.slice(0, batch, batch))
         if dims.same(mask.size, 3 * batch + 2):
-            return places < limits.slice(0, 0, batch)
+            return positions < limits.slice(0, 0, batch)
     elif mask.rank == 2:
         return (mask > 0).broadcast((batch, keys)).reshape((batch, 1, 1, keys))
     elif mask.rank == 3:
@@ -45,7 +52,7 @@ def _attend(
     masked: float,
     scale: float,
     causal: int,
-) -> tuple[Attended, Tensor, Tensor]:
+) -> tuple[AttentionResult, Tensor, Tensor]:
     """Attend over the past and the new tokens; also return all the keys and values."""
     query, key, value = heads
     if past:
@@ -155,7 +162,7 @@ def quantized_attention(
 
 
 def _separate(query: Tensor, key: Tensor | None, value: Tensor | None, heads: int) -> list[Tensor]:
-    """Each as [batch, heads, tokens, depth], from any of the ways to pack them."""
+    """Each as [batch, heads, tokens, head_dim], from any of the ways to pack them."""
 
     def unpacked(name: str, x: Tensor, count: int) -> list[Tensor]:
         x = shaped(name, x, None, None, heads, count, None)

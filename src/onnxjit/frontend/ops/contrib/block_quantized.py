@@ -33,17 +33,17 @@ class MatMulNBits:
     ) -> None:
         refuse(weight_prepacked=weight_prepacked)
         _check_layout(bits, block_size)
-        self.depth, self.columns, self.bits, self.block_size = K, N, bits, block_size
+        self.k, self.n, self.bits, self.block_size = K, N, bits, block_size
         self.blocks = -(-K // block_size)
         self.int8 = accuracy_level == _INT8_ACCURACY
 
     def _zero_points(self, given: Tensor | None) -> Tensor:
-        shape = (self.columns, self.blocks)
+        shape = (self.n, self.blocks)
         if given is None:
-            return ir.full(shape, 1 << self.bits - 1, UINT8)
+            return ir.full(shape, 1 << (self.bits - 1), UINT8)
         if given.dtype is not UINT8:
             return floating(given).cast(FLOAT32).reshape(shape)
-        packed = given.reshape((self.columns, -(-self.blocks * self.bits // 8)))
+        packed = given.reshape((self.n, -(-self.blocks * self.bits // 8)))
         return quantized.unpack(packed, self.bits).slice(1, 0, self.blocks)
 
     def __call__(
@@ -56,24 +56,22 @@ class MatMulNBits:
         bias: Tensor | None = None,
     ) -> Tensor:
         if a.dtype is not FLOAT32 or scales.dtype is not FLOAT32 or b.dtype is not UINT8:
-            raise InvalidGraph(f"cannot multiply {a} by the codes {b} with the scales {scales}")
-        a = shaped("A", a, *a.shape[:-1], self.depth)
-        if b.size < 1:  # The way to leave a projection out.
-            return plus(ir.full((*a.shape[:-1], self.columns), 0, FLOAT32), bias)
-        b = b.reshape((self.columns, self.blocks, self.block_size * self.bits // 8))
+            raise InvalidGraph(f"cannot multiply {a} by the weights {b} with the scales {scales}")
+        a = shaped("A", a, *a.shape[:-1], self.k)
+        if b.size < 1:  # Exporters leave a projection out by giving it empty weights.
+            return plus(ir.full((*a.shape[:-1], self.n), 0, FLOAT32), bias)
+        b = b.reshape((self.n, self.blocks, self.block_size * self.bits // 8))
         scales, zeros = scales.reshape(b.shape[:2]), self._zero_points(zero_points)
         if groups is None:
             int8 = self.int8 and zeros.dtype is UINT8
             return plus(
                 quantized.block_matmul(a, b, scales, zeros, bits=self.bits, int8=int8), bias
             )
-        # Each place along the depth names its own block.
-        blocks = ir.check_index(shaped("g_idx", groups, None).slice(0, 0, self.depth), self.blocks)
-        codes = quantized.unpack(b, self.bits).reshape(
-            (self.columns, self.blocks * self.block_size)
-        )
+        # Each k index names its own block.
+        blocks = ir.check_index(shaped("g_idx", groups, None).slice(0, 0, self.k), self.blocks)
+        integers = quantized.unpack(b, self.bits).reshape((self.n, self.blocks * self.block_size))
         factors = (ir.take(each, blocks, 1) for each in (scales, zeros))
-        weights = quantized.dequantize(codes.slice(1, 0, self.depth), *factors)
+        weights = quantized.dequantize(integers.slice(1, 0, self.k), *factors)
         return plus(a @ weights.transposed, bias)
 
 
@@ -95,7 +93,7 @@ def gather_block_quantized(
     if block_size or not data.dtype.is_float:
         _check_layout(bits, block_size)
     if bits < 8 and gathered == data.rank - 1:
-        raise InvalidGraph("packed codes cannot be gathered along the last axis")
+        raise InvalidGraph("packed values cannot be gathered along the last axis")
     if not indices.dtype.is_integer:
         raise InvalidGraph(f"indices must be integers, and are {indices}")
     shape = (*data.shape[:-1], data.shape[-1] * (8 // bits))
@@ -105,18 +103,18 @@ def gather_block_quantized(
         raise Fail(f"the scales and zero points must have the rank of {data}")
 
     size, indices = shape[gathered], indices.cast(INT64)
-    places = ir.where(indices < 0, indices + size, indices)
+    positions = ir.where(indices < 0, indices + size, indices)
 
     def picked(parameter: Tensor) -> Tensor:
-        spread = quantized.repeat(parameter.broadcast(coarse), blocked, block, shape[blocked])
-        return ir.take(spread, places, gathered)
+        repeated = quantized.repeat(parameter.broadcast(coarse), blocked, block, shape[blocked])
+        return ir.take(repeated, positions, gathered)
 
-    zeros = ir.constant(1 << bits - 1, UINT8) if data.dtype is UINT8 else None
+    zeros = ir.constant(1 << (bits - 1), UINT8) if data.dtype is UINT8 else None
     if zero_points is not None:
         zeros = picked(quantized.unpack(zero_points, bits).slice(-1, 0, coarse[-1]))
     # Rows are picked before they are unpacked, so that a constant table stays packed.
-    codes = quantized.unpack(ir.take(data, places, gathered), bits)
-    values = quantized.dequantize(codes, picked(floating(scales)), zeros)
-    inside = (places >= 0) & (places < size)
+    integers = quantized.unpack(ir.take(data, positions, gathered), bits)
+    values = quantized.dequantize(integers, picked(floating(scales)), zeros)
+    inside = (positions >= 0) & (positions < size)
     inside = inside.reshape((*indices.shape, *(1,) * (data.rank - gathered - 1)))
     return ir.where(inside, values, 0).cast(scales.dtype)

@@ -20,16 +20,16 @@ def matmul_integer_to_float(
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    total = linear.matmul_integer(a, b, a_zero, b_zero).cast(FLOAT32)
-    return plus(total * linear.product_scale(a, a_scale, b, b_scale), bias)
+    accumulators = linear.matmul_integer(a, b, a_zero, b_zero).cast(FLOAT32)
+    return plus(accumulators * linear.matmul_scale(a, a_scale, b, b_scale), bias)
 
 
 @contrib("DynamicQuantizeMatMul")
 def dynamic_quantize_matmul(
     a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
-    codes, a_scale, a_zero = linear.dynamic_quantize_linear(floating(a))
-    return matmul_integer_to_float(codes, b, a_scale, b_scale, a_zero, b_zero, bias)
+    a_quantized, a_scale, a_zero = linear.dynamic_quantize_linear(floating(a))
+    return matmul_integer_to_float(a_quantized, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
 def _projection(weights: Tensor, scale: Tensor | None, zero: Tensor | None) -> Projection:

@@ -1,4 +1,4 @@
-"""Products and convolutions with a scale or an activation attached, and forms of GELU."""
+"""Matmuls and convolutions with a scale or an activation attached, and forms of GELU."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from onnxjit.base.errors import Fail, InvalidGraph, Unsupported
 from onnxjit.frontend.ops.contrib.common import contrib, floating, plus, shaped
 from onnxjit.frontend.ops.math import matmul
 from onnxjit.frontend.ops.nn import activations, convolution
-from onnxjit.frontend.ops.nn.window_geometry import Placing
+from onnxjit.frontend.ops.nn.window_geometry import WindowAttributes
 from onnxjit.ir import Tensor
 
 # Each function, and the keywords that take the parameters in order.
@@ -111,13 +111,13 @@ def fused_conv(
     activation_params: Sequence[float] = (),
     group: int = 1,
     kernel_shape: Sequence[int] = (),
-    **placing: Unpack[Placing],
+    **attributes: Unpack[WindowAttributes],
 ) -> Tensor:
     function, keywords = _activation(activation)
     if len(activation_params) < len(keywords):
         raise InvalidGraph(f"{activation} takes {len(keywords)} activation_params")
     y = convolution.conv(
-        floating(x), weights, bias, group=group, kernel_shape=kernel_shape, **placing
+        floating(x), weights, bias, group=group, kernel_shape=kernel_shape, **attributes
     )
     if residual is not None:
         y += shaped("Z", residual, *y.shape)

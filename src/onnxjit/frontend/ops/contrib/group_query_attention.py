@@ -44,24 +44,25 @@ def rotary_embedding(
     if positions.rank < 2:
         positions = positions.cast(INT64).reshape(()) + ir.arange(heads.shape[2])
     angles = rows_of(cos, positions), rows_of(sin, positions)
-    turned = rotate(heads, *angles, interleaved=bool(interleaved))
-    return turned if x.rank == 4 else merge_heads(turned)
+    rotated = rotate(heads, *angles, interleaved=bool(interleaved))
+    return rotated if x.rank == 4 else merge_heads(rotated)
 
 
 def _appended(past: Tensor | None, new: Tensor, start: Tensor, capacity: Dim) -> Tensor:
     """A cache that has `new` from each sequence's `start` on, `past` before, and zeros behind."""
-    batch, heads, tokens, depth = new.shape
-    shape = (batch, heads, capacity, depth)
-    places = ir.arange(capacity).unsqueeze(1) - start.reshape((batch, 1, 1, 1))
-    cache = ir.reindex(new, shape, lambda entry, head, _, place: (entry, head, places, place))
-    cache = ir.where(places < tokens, cache, 0)
+    batch, heads, tokens, head_dim = new.shape
+    shape = (batch, heads, capacity, head_dim)
+    # Where each position of the cache lies among the new tokens.
+    offsets = ir.arange(capacity).unsqueeze(1) - start.reshape((batch, 1, 1, 1))
+    cache = ir.reindex(new, shape, lambda entry, head, _, channel: (entry, head, offsets, channel))
+    cache = ir.where(offsets < tokens, cache, 0)
     if past is None:
         return cache
-    past = shaped("the past", past, batch, heads, None, depth)
+    past = shaped("the past", past, batch, heads, None, head_dim)
     room = capacity - past.shape[2]
     padded = ir.pad(past, [(0, 0), (0, 0), (0, room), (0, 0)])
     # In row-major order, attention can read the output itself.
-    return views.store(ir.where(places < 0, padded, cache))
+    return views.store(ir.where(offsets < 0, padded, cache))
 
 
 def _with_sink(scores: Tensor, sink: Tensor) -> Tensor:
@@ -160,7 +161,7 @@ class GroupQueryAttention:
             )
         last = last_positions.cast(INT64).reshape((batch,))
         last = ir.require(last, (last >= 0) & (last < total), _LAST_IN_RANGE, total)
-        # A first prompt may be padded on the right, and then has fewer tokens than places.
+        # A first prompt may be padded on the right, and then has fewer tokens than positions.
         start = ir.maximum(last + 1 - tokens, 0)
         if query_lengths is not None:
             # What follows the tokens of a padded chunk lies past `last`, where nothing is set.

@@ -32,13 +32,13 @@ def dequantize_linear(
     return linear.dequantize_linear(x, scale, zero_point, axis=axis)
 
 
-def _real(x: Tensor | None, scale: Tensor | None, zero: Tensor | None) -> Tensor:
+def _dequantized(x: Tensor | None, scale: Tensor | None, zero: Tensor | None) -> Tensor:
     if x is None or scale is None or not x.dtype.is_integer:
         raise InvalidGraph("each operand must be integers, followed by their scale")
     return quantized.dequantize(x, per_tensor(scale), None if zero is None else per_tensor(zero))
 
 
-def _coded(y: Tensor, scale: Tensor | None, zero: Tensor | None, like: Tensor) -> Tensor:
+def _quantized(y: Tensor, scale: Tensor | None, zero: Tensor | None, like: Tensor) -> Tensor:
     zero = ir.constant(0, like.dtype) if zero is None else per_tensor(zero)
     if scale is None or not zero.dtype.is_integer:
         raise InvalidGraph("the result needs a scale, and a zero point that is an integer")
@@ -52,7 +52,7 @@ def _through(
     if len(parameters) > 4:
         raise InvalidGraph(f"the operator takes at most 5 inputs, and has {len(parameters) + 1}")
     x_scale, x_zero, y_scale, y_zero = (*parameters, None, None, None, None)[:4]
-    return _coded(function(_real(x, x_scale, x_zero)), y_scale, y_zero, x)
+    return _quantized(function(_dequantized(x, x_scale, x_zero)), y_scale, y_zero, x)
 
 
 def _binary(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -66,8 +66,8 @@ def _binary(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tenso
         y_scale: Tensor | None = None,
         y_zero: Tensor | None = None,
     ) -> Tensor:
-        y = function(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
-        return _coded(y, y_scale, y_zero, a)
+        y = function(_dequantized(a, a_scale, a_zero), _dequantized(b, b_scale, b_zero))
+        return _quantized(y, y_scale, y_zero, a)
 
     return apply
 
@@ -134,8 +134,8 @@ def average_pool(
 def concat(y_scale: Tensor, y_zero: Tensor, *operands: Tensor | None, axis: int) -> Tensor:
     if not operands or len(operands) % 3:
         raise InvalidGraph("each operand must come with its scale and its zero point")
-    reals = (_real(*operands[start : start + 3]) for start in range(0, len(operands), 3))
-    return ir.concat([_coded(real, y_scale, y_zero, y_zero) for real in reals], axis)
+    reals = (_dequantized(*operands[start : start + 3]) for start in range(0, len(operands), 3))
+    return ir.concat([_quantized(real, y_scale, y_zero, y_zero) for real in reals], axis)
 
 
 @contrib("QLinearWhere")
@@ -150,8 +150,8 @@ def where(
     y_scale: Tensor,
     y_zero: Tensor,
 ) -> Tensor:
-    chosen = ir.where(condition, _real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
-    return _coded(chosen, y_scale, y_zero, a)
+    chosen = ir.where(condition, _dequantized(a, a_scale, a_zero), _dequantized(b, b_scale, b_zero))
+    return _quantized(chosen, y_scale, y_zero, a)
 
 
 @contrib("QGemm")
@@ -172,11 +172,11 @@ def gemm(
 ) -> Tensor:
     a, b = shaped("A", a, None, None), shaped("B", b, None, None)
     a, b = a.transposed if transA else a, b.transposed if transB else b
-    total = linear.matmul_integer(a, b, a_zero, b_zero)
+    accumulators = linear.matmul_integer(a, b, a_zero, b_zero)
     if c is not None:
-        total += c.broadcast(total.shape)
-    factor = matmul.scaled(linear.product_scale(a, a_scale, b, b_scale), alpha)
+        accumulators += c.broadcast(accumulators.shape)
+    factor = matmul.scaled(linear.matmul_scale(a, a_scale, b, b_scale), alpha)
     if y_scale is None:
-        return total.cast(FLOAT32) * factor
+        return accumulators.cast(FLOAT32) * factor
     y_zero = ir.constant(0, a.dtype) if y_zero is None else per_tensor(y_zero)
-    return quantized.saturate(total.cast(FLOAT32) * (factor / per_tensor(y_scale)), y_zero)
+    return quantized.saturate(accumulators.cast(FLOAT32) * (factor / per_tensor(y_scale)), y_zero)

@@ -19,7 +19,7 @@ Unary = Callable[[Tensor], Tensor]
 Binary = Callable[[Tensor, Tensor], Tensor]
 
 _NOT_ZERO = Check(InvalidArgument, "integer division by zero")
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+_MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def unary(name: str, since: int = 1) -> Callable[[Unary], Unary]:
@@ -82,7 +82,7 @@ for _name, _since, _function in [
     ("Sub", 1, operator.sub),
     ("Mul", 1, operator.mul),
     ("Equal", 1, ir.equal),
-    ("Equal", 19, ir.equal),  # From here on, it has a twin for strings.
+    ("Equal", 19, ir.equal),  # From here on, it has a `host_op` for strings.
     ("Less", 1, operator.lt),
     ("Greater", 1, operator.gt),
     ("LessOrEqual", 12, operator.le),
@@ -100,10 +100,10 @@ unary("Neg")(operator.neg)
 unary("Abs")(abs)
 unary("Not")(operator.invert)
 unary("BitwiseNot", 18)(operator.invert)
-variadic("Sum", lambda *terms: reduce(operator.add, terms))
-variadic("Mean", lambda *terms: reduce(operator.add, terms) / len(terms))
-variadic("Min", lambda *terms: reduce(ir.minimum, terms))
-variadic("Max", lambda *terms: reduce(ir.maximum, terms))
+variadic("Sum", lambda *operands: reduce(operator.add, operands))
+variadic("Mean", lambda *operands: reduce(operator.add, operands) / len(operands))
+variadic("Min", lambda *operands: reduce(ir.minimum, operands))
+variadic("Max", lambda *operands: reduce(ir.maximum, operands))
 
 
 def _checked_divisor(b: Tensor) -> Tensor:
@@ -155,9 +155,10 @@ _FLOAT_POWERS: dict[float, Unary] = {
 @binary("Pow")
 def power(x: Tensor, exponent: Tensor) -> Tensor:
     values = known_values(exponent)
-    shortcuts = _FLOAT_POWERS if x.dtype.is_float else _WHOLE_POWERS
-    if values is not None and values.size == 1 and values.item() in shortcuts:
-        return shortcuts[values.item()](x).broadcast(ir.broadcast_shapes(x.shape, exponent.shape))
+    special_cases = _FLOAT_POWERS if x.dtype.is_float else _WHOLE_POWERS
+    if values is not None and values.size == 1 and values.item() in special_cases:
+        result = special_cases[values.item()](x)
+        return result.broadcast(ir.broadcast_shapes(x.shape, exponent.shape))
     if x.dtype is exponent.dtype:
         return ir.power(x, exponent)
     if x.dtype is FLOAT32 and exponent.dtype.bits < 32:
@@ -189,8 +190,8 @@ def where(condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
 def clip_to_attributes(
     x: Tensor,
     *,
-    min: float = -_LARGEST_FLOAT32,
-    max: float = _LARGEST_FLOAT32,
+    min: float = -_MAX_FLOAT32,
+    max: float = _MAX_FLOAT32,
     consumed_inputs: object = None,
 ) -> Tensor:
     return ir.clip(x, min, max)

@@ -32,7 +32,7 @@ def _eliminate(step: Tensor, state: Sequence[Tensor]) -> ir.Iteration:
     rows = ir.arange(size)
     column = ir.take(matrices, step, 2)
     best = ir.arg_reduce(ir.where(rows >= step, abs(column), -1), 1, keepdims=True)
-    pivot_row = ir.reindex(matrices, (count, size), lambda matrix, place: (matrix, best, place))
+    pivot_row = ir.reindex(matrices, (count, size), lambda matrix, j: (matrix, best, j))
     pivot = ir.take(pivot_row, step, 1)
 
     # The row `step` takes the place of the pivot's row. Rows up to `step` are never read again.

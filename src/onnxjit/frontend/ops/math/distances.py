@@ -11,7 +11,7 @@ from onnxjit.ir import Tensor
 
 
 def squared_distances(a: Tensor, b: Tensor) -> Tensor:
-    """[rows of a, rows of b], as |a|² + |b|² - 2ab so that a matrix product does the work."""
+    """[rows of a, rows of b], as |a|² + |b|² - 2ab so that a matmul does the work."""
     # Far from the origin those terms would cancel, so move the origin into `b`.
     center = ir.where(abs(b) < np.inf, b, 0).mean(0, keepdims=True)
     a, b = a - center, b - center

@@ -1,4 +1,4 @@
-"""Einsum, as a chain of matrix products."""
+"""Einsum, as a chain of matmuls."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Label = str | int
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
-class _Operand(NamedTuple):
+class _Labeled(NamedTuple):
     tensor: Tensor
     labels: Sequence[Label]
 
@@ -35,9 +35,9 @@ class _Operand(NamedTuple):
         order = [self.labels.index(label) for group in groups for label in group]
         return self.tensor.permute(order).reshape([dims.product(self.size(g)) for g in groups])
 
-    def keeping(self, needed: Collection[Label]) -> _Operand:
+    def keeping(self, needed: Collection[Label]) -> _Labeled:
         summed = [axis for axis, label in enumerate(self.labels) if label not in needed]
-        return _Operand(self.tensor.sum(summed), [x for x in self.labels if x in needed])
+        return _Labeled(self.tensor.sum(summed), [x for x in self.labels if x in needed])
 
 
 def _labels(term: str, ellipsis: int) -> list[Label]:
@@ -45,7 +45,7 @@ def _labels(term: str, ellipsis: int) -> list[Label]:
     return [*before, *(range(-ellipsis, 0) if dots else ()), *after]
 
 
-def _contract(a: _Operand, b: _Operand, needed: Collection[Label]) -> _Operand:
+def _contract(a: _Labeled, b: _Labeled, needed: Collection[Label]) -> _Labeled:
     shared = [label for label in a.labels if label in b.labels]
     batch = [label for label in shared if label in needed]
     summed = [label for label in shared if label not in needed]
@@ -54,11 +54,11 @@ def _contract(a: _Operand, b: _Operand, needed: Collection[Label]) -> _Operand:
     if not (summed and (rows or columns)):
         labels = [*a.labels, *columns]
         each = [[label] for label in labels]
-        return _Operand(a.arranged(*each) * b.arranged(*each), labels).keeping(needed)
+        return _Labeled(a.arranged(*each) * b.arranged(*each), labels).keeping(needed)
     each = [[label] for label in batch]
     product = a.arranged(*each, rows, summed) @ b.arranged(*each, summed, columns)
     shape = a.size(batch + rows) + b.size(columns)
-    return _Operand(product.reshape(shape), batch + rows + columns)
+    return _Labeled(product.reshape(shape), batch + rows + columns)
 
 
 @op("Einsum", since=12)
@@ -90,7 +90,7 @@ class Einsum:
             for label, size in zip(own, x.shape, strict=True):
                 [sizes[label]] = ir.broadcast_shapes([sizes.get(label, 1)], [size])
         output = _labels(self.output, sum(isinstance(label, int) for label in sizes))
-        operands = [_operand(x, own, sizes) for x, own in zip(inputs, labels, strict=True)]
+        operands = [_labeled(x, own, sizes) for x, own in zip(inputs, labels, strict=True)]
 
         def needed_beside(*taken: int) -> set[Label]:
             rest = (each.labels for number, each in enumerate(operands) if number not in taken)
@@ -108,14 +108,14 @@ class Einsum:
             first, second = min(itertools.combinations(range(len(operands)), 2), key=cost)
             needed = needed_beside(first, second)
             a, b = operands[first], operands.pop(second)
-            # A product is fastest with weights, or else the result's last axis, on the right.
+            # A matmul is fastest with weights, or else the result's last axis, on the right.
             if (a.tensor.foldable, a.has(output[-1:])) > (b.tensor.foldable, b.has(output[-1:])):
                 a, b = b, a
             operands[first] = _contract(a, b, needed)
         return operands[0].arranged(*([label] for label in output)).cast(inputs[0].dtype)
 
 
-def _operand(x: Tensor, labels: Sequence[Label], sizes: dict[Label, Dim]) -> _Operand:
+def _labeled(x: Tensor, labels: Sequence[Label], sizes: dict[Label, Dim]) -> _Labeled:
     """Stretch axes of size 1, and take the diagonal where a label repeats."""
     # Narrow integers wrap alike when their sums are taken in 32 bits.
     x = x.cast(INT32) if x.dtype.bits < 32 else x
@@ -125,4 +125,4 @@ def _operand(x: Tensor, labels: Sequence[Label], sizes: dict[Label, Dim]) -> _Op
         [sizes[label] for label in distinct],
         lambda *index: [index[distinct.index(label)] for label in labels],
     )
-    return _Operand(diagonal, distinct)
+    return _Labeled(diagonal, distinct)

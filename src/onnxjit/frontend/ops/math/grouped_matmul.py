@@ -25,14 +25,14 @@ def grouped_matmul(
     if (x.rank, weights.rank, indices.rank) != (2, 3, 2):
         raise Fail(f"{x}, the weights {weights} and the indices {indices} need ranks 2, 3 and 2")
     weights = weights.transposed if transB else weights
-    (groups, depth, columns), rows = weights.shape, indices.shape[0]
-    x, indices = fitted("the input", x, (rows, depth)), indices.cast(INT64)
+    (groups, k, n), rows = weights.shape, indices.shape[0]
+    x, indices = fitted("the input", x, (rows, k)), indices.cast(INT64)
     indices = ir.require(indices, is_inside(indices, groups), _KNOWN_GROUP, groups)
     if indices.size > _MIN_PICKS * groups:
         y = _in_tiles(x, weights, indices, bool(transB))
     else:
-        y = (x.reshape((rows, 1, depth, 1)) * ir.take(weights, indices, 0)).sum(2)
-    return y if bias is None else y + ir.take(fitted("bias", bias, (groups, columns)), indices, 0)
+        y = (x.reshape((rows, 1, k, 1)) * ir.take(weights, indices, 0)).sum(2)
+    return y if bias is None else y + ir.take(fitted("bias", bias, (groups, n)), indices, 0)
 
 
 def _in_tiles(x: Tensor, weights: Tensor, indices: Tensor, transposed: bool) -> Tensor:
@@ -40,15 +40,18 @@ def _in_tiles(x: Tensor, weights: Tensor, indices: Tensor, transposed: bool) -> 
     groups, picks = weights.shape[0], indices.size
     chosen = indices.reshape((picks,))
     members = ir.equal(chosen.unsqueeze(1), ir.arange(groups)).cast(INT64)
+    # Each group gets as many whole tiles as its picks fill.
     seen = ir.scan("add", members, 0)
     needed = (seen.at(0, picks - 1) + (_TILE_ROWS - 1)) / _TILE_ROWS
     ends = ir.scan("add", needed, 0)
+    # A pick's row among all tiles: its group's first row, plus its rank within the group.
     ranks = ir.reindex(seen, (picks,), lambda pick: (pick, chosen)) - 1
-    slots = ir.take(ends - needed, chosen, 0) * _TILE_ROWS + ranks
+    destinations = ir.take(ends - needed, chosen, 0) * _TILE_ROWS + ranks
     tiles = picks // _TILE_ROWS + groups
+    # The group of each tile, and the row of `x` for each row of a tile.
     owners = (ends <= ir.arange(tiles).unsqueeze(1)).cast(INT64).sum(1)
     rows = ir.from_index((picks,), lambda pick: pick // indices.shape[1])
-    sources = ir.scatter(ir.full((tiles * _TILE_ROWS,), 0, INT64), rows, lambda _: [slots])
+    sources = ir.scatter(ir.full((tiles * _TILE_ROWS,), 0, INT64), rows, lambda _: [destinations])
 
     def multiply(tile: Tensor, _: Sequence[Tensor]) -> ir.Iteration:
         left = ir.take(x, ir.take(sources.reshape((tiles, _TILE_ROWS)), tile, 0), 0)
@@ -60,4 +63,4 @@ def _in_tiles(x: Tensor, weights: Tensor, indices: Tensor, transposed: bool) -> 
 
     [products] = ir.loop(tiles, [], multiply).stacked
     products = products.reshape((tiles * _TILE_ROWS, weights.shape[2]))
-    return ir.take(products, slots.reshape(indices.shape), 0)
+    return ir.take(products, destinations.reshape(indices.shape), 0)

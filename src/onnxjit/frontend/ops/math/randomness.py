@@ -1,7 +1,7 @@
 """Random operators.
 
-Each takes a key after its inputs, which a host step draws anew for every run. An element is a hash
-of that key and its position, so it fuses, and does not depend on threads or vector widths.
+Each takes a key after its inputs, which a host operator draws anew for every run. An element is a
+hash of that key and its position, so it fuses, and does not depend on threads or vector widths.
 """
 
 from __future__ import annotations
@@ -39,9 +39,9 @@ def _random_bits(key: Tensor, shape: Sequence[Dim]) -> Tensor:
     """The SplitMix64 generator, whose nth output needs none of the earlier ones."""
     positions = ir.from_index(shape, lambda *index: views.flatten_index(index, shape))
     state = positions.cast(UINT64) * 0x9E3779B97F4A7C15 + key
-    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9
-    state = (state ^ state >> 27) * 0x94D049BB133111EB
-    return state ^ state >> 31
+    state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9
+    state = (state ^ (state >> 27)) * 0x94D049BB133111EB
+    return state ^ (state >> 31)
 
 
 def _fraction(bits: Tensor, dtype: DType) -> Tensor:
@@ -49,7 +49,7 @@ def _fraction(bits: Tensor, dtype: DType) -> Tensor:
     if dtype is FLOAT64:
         return (bits >> 11).cast(INT64).cast(FLOAT64) * 2.0**-53
     count = narrow_floats.format_of(dtype).mantissa_bits + 1 if dtype.is_narrow else 24
-    return (bits >> 64 - count).cast(INT32).cast(FLOAT32) * 2.0**-count
+    return (bits >> (64 - count)).cast(INT32).cast(FLOAT32) * 2.0**-count
 
 
 def _happens(key: Tensor, shape: Sequence[Dim], probability: Tensor) -> Tensor:

@@ -125,7 +125,7 @@ TRANSFORMS: dict[str, Transform] = {
 }
 
 
-def finisher(post_transform: str) -> Transform:
+def output_transform(post_transform: str) -> Transform:
     """The function from raw scores to the float32 output."""
     transform = choose("post_transform", post_transform, TRANSFORMS)
     return lambda scores: transform(scores).cast(FLOAT32)

@@ -19,28 +19,28 @@ from onnxjit.frontend.registry import UseHost, host_op, op
 from onnxjit.ir import Tensor
 from onnxjit.ir.evaluator import evaluate
 
-_LONGEST_SPARSE_TABLE = 4096
+_MAX_SPARSE_TABLE = 4096
 _KNOWN_CATEGORY = ir.Check(Fail, "the category {value} is unknown, and zeros is 0")
 
 
-class Index:
-    """Finds each element's place among `keys`: the last that matches, or else `len(keys)`."""
+class KeyIndex:
+    """Finds each element's position among `keys`: the last that matches, or else `len(keys)`."""
 
     def __init__(self, keys: Array, *, signed_zero: bool = False) -> None:
         self.keys, self.dtype, self._signed_zero = keys, dtypes.from_numpy(keys.dtype), signed_zero
 
     @cached_property
-    def _places(self) -> dict[Any, int]:
-        return {key: place for place, key in enumerate(self.keys.tolist())}
+    def _positions(self) -> dict[Any, int]:
+        return {key: position for position, key in enumerate(self.keys.tolist())}
 
     @cached_property
     def _sorted(self) -> tuple[Array, Array]:
-        """The distinct codes, rising, and their places."""
-        [codes] = evaluate([self._code(ir.constant(self.keys))])
-        codes, first = np.unique(codes[::-1], return_index=True)
-        return codes, len(self.keys) - 1 - first
+        """The distinct keys as `_as_comparable` gives them, rising, and their positions."""
+        [comparable] = evaluate([self._as_comparable(ir.constant(self.keys))])
+        comparable, first = np.unique(comparable[::-1], return_index=True)
+        return comparable, len(self.keys) - 1 - first
 
-    def _code(self, x: Tensor) -> Tensor:
+    def _as_comparable(self, x: Tensor) -> Tensor:
         """Integers that are equal where elements match, as all NaNs do."""
         if not x.dtype.is_float:
             return x
@@ -53,39 +53,41 @@ class Index:
             raise InvalidGraph(f"the keys are {self.dtype}, and the input is {dtype}")
 
     def search(self, x: Tensor, values: Array | None = None) -> Tensor:
-        """Give the entry of `values` at each element's place, or without them the place."""
+        """Give the entry of `values` at each element's position, or without them the position."""
         self._check(x.dtype)
         values = np.arange(len(self.keys) + 1) if values is None else values
         missing = ir.constant(values[-1])
         if not len(self.keys):
             return missing.broadcast(x.shape)
-        (codes, places), x = self._sorted, self._code(x)
-        lowest, span = int(codes[0]), int(codes[-1]) - int(codes[0]) + 1
-        if span <= max(_LONGEST_SPARSE_TABLE, 4 * len(codes)):
+        (comparable, positions), x = self._sorted, self._as_comparable(x)
+        lowest, span = int(comparable[0]), int(comparable[-1]) - int(comparable[0]) + 1
+        if span <= max(_MAX_SPARSE_TABLE, 4 * len(comparable)):
             # Keys that lie close together index the table, and all others its last entry.
             direct = np.full(span + 1, values[-1])
-            direct[codes.astype(np.int64) - lowest] = values[places]
+            direct[comparable.astype(np.int64) - lowest] = values[positions]
             offsets = (x.cast(INT64) - lowest).bitcast(UINT64)
             return ir.take(ir.constant(direct), ir.minimum(offsets, span), 0)
-        table, found, remaining = ir.constant(codes), ir.full(x.shape, 0, INT32), len(codes)
+        # A binary search, unrolled.
+        table, remaining = ir.constant(comparable), len(comparable)
+        found = ir.full(x.shape, 0, INT32)
         while remaining > 1:
             probe = found + remaining // 2
             found = ir.where(ir.take(table, probe, 0) <= x, probe, found)
             remaining -= remaining // 2
         matches = ir.equal(ir.take(table, found, 0), x)
-        return ir.where(matches, ir.take(ir.constant(values[places]), found, 0), missing)
+        return ir.where(matches, ir.take(ir.constant(values[positions]), found, 0), missing)
 
     def find(self, x: Array) -> Array:
         if x.dtype is not self.keys.dtype:
             self._check(dtypes.from_numpy(x.dtype))
         if self.dtype.is_float:
             return evaluate([self.search(ir.constant(x, key=object()))])[0]
-        places = map(self._places.get, x.ravel().tolist(), repeat(len(self.keys)))
-        return np.fromiter(places, np.intp, x.size).reshape(x.shape)
+        positions = map(self._positions.get, x.ravel().tolist(), repeat(len(self.keys)))
+        return np.fromiter(positions, np.intp, x.size).reshape(x.shape)
 
 
-class _Table:
-    def __init__(self, index: Index, values: Array, default: Any) -> None:
+class _LookupTable:
+    def __init__(self, index: KeyIndex, values: Array, default: Any) -> None:
         check_count("the list of values", values, len(index.keys))
         self._index, self._values = index, np.append(values, np.array(default, values.dtype))
 
@@ -99,7 +101,7 @@ class _Table:
 
 @op("LabelEncoder", since=2, domain=ML)
 @host_op("LabelEncoder", since=2, domain=ML, fresh=True)
-class LabelEncoder(_Table):
+class LabelEncoder(_LookupTable):
     def __init__(
         self,
         *,
@@ -136,7 +138,7 @@ class LabelEncoder(_Table):
             if (default_tensor.dtype, default_tensor.size) != (values.dtype, 1):
                 raise InvalidGraph("default_tensor must be one element of the values' type")
             default = default_tensor
-        super().__init__(Index(keys, signed_zero=version < 4), values, default)
+        super().__init__(KeyIndex(keys, signed_zero=version < 4), values, default)
 
 
 @host_op("CategoryMapper", domain=ML, fresh=True)
@@ -150,8 +152,8 @@ class CategoryMapper:
         default_int64: int = -1,
     ) -> None:
         strings, numbers = np.array(cats_strings, object), np.array(cats_int64s, np.int64)
-        self._to_numbers = _Table(Index(strings), numbers, default_int64)
-        self._to_strings = _Table(Index(numbers), strings, default_string)
+        self._to_numbers = _LookupTable(KeyIndex(strings), numbers, default_int64)
+        self._to_strings = _LookupTable(KeyIndex(numbers), strings, default_string)
 
     def __call__(self, x: Array) -> Array:
         return self._to_numbers(x) if x.dtype.hasobject else self._to_strings(x)
@@ -184,7 +186,7 @@ class OneHotEncoder:
         cats_strings: Sequence[str] | None = None,
         zeros: int = 1,
     ) -> None:
-        self._index = Index(one_of(cats_int64s=cats_int64s, cats_strings=cats_strings))
+        self._index = KeyIndex(one_of(cats_int64s=cats_int64s, cats_strings=cats_strings))
         self._count, self._strict = len(self._index.keys), not zeros
 
     def __call__(self, x: Any) -> Any:
@@ -205,14 +207,14 @@ class OneHotEncoder:
     def _encode_on_host(self, x: Array) -> Array:
         if not x.dtype.hasobject:
             return evaluate([self._encode(ir.constant(x, key=object()))])[0].copy()
-        places = self._index.find(x).ravel()
-        if self._strict and self._count in places:
-            raise _KNOWN_CATEGORY.failure(x.ravel()[places.argmax()], 0)
-        return self._rows[places].reshape((*x.shape, self._count))
+        positions = self._index.find(x).ravel()
+        if self._strict and self._count in positions:
+            raise _KNOWN_CATEGORY.failure(x.ravel()[positions.argmax()], 0)
+        return self._rows[positions].reshape((*x.shape, self._count))
 
     @cached_property
     def _rows(self) -> Array:
-        """The row for each place, and zeros last: a window that slides over a single one."""
+        """The row for each position, and zeros last, as windows on a line with a single 1."""
         line = np.zeros(2 * self._count, np.float32)
         line[self._count :][:1] = 1
         return sliding_window_view(line, self._count)[::-1]

@@ -69,7 +69,7 @@ class Ensemble:
         trees.depths(splits.roots, splits.children)
         self._splits, self._leaves = splits, leaves
         self._targets, self._aggregate = targets, aggregate
-        self._columns = _Columns(splits)
+        self._columns = _KeyColumns(splits)
         self._forests: dict[tuple[DType, DType], trees.Forest] = {}
 
     def __call__(self, x: Tensor, result: DType) -> Tensor:
@@ -97,7 +97,7 @@ class Ensemble:
         def renumber(nodes: Array) -> Array:
             return np.where(nodes < 0, ~vote_of_leaf[np.maximum(~nodes, 0)], nodes)
 
-        tests = _Tests(splits, compared, self._columns.of_split, renumber(splits.children))
+        tests = _TestBuilder(splits, compared, self._columns.of_split, renumber(splits.children))
         return trees.Forest(tests.finish(renumber(splits.roots)), votes)
 
     def _votes(self, dtype: DType) -> tuple[trees.Votes, Array]:
@@ -124,20 +124,21 @@ class Ensemble:
         return trees.Votes(starts[first], weights[first], self._targets, combine.__name__), numbers
 
 
-def _ordering(splits: Splits) -> Array:
+def _is_true_above(splits: Splits) -> Array:
     """Whether each split is true for the keys above its threshold."""
     return np.isin(splits.modes, (Mode.BRANCH_GTE, Mode.BRANCH_GT))
 
 
-class _Columns:
+class _KeyColumns:
     """The keys that are tested. A feature has two if its splits send NaN to different sides."""
 
     def __init__(self, splits: Splits) -> None:
-        nan_is_high = (splits.nan_is_true == _ordering(splits)) | (splits.modes >= Mode.BRANCH_EQ)
-        codes, self.of_split = np.unique(2 * splits.features + nan_is_high, return_inverse=True)
-        self._features, self._nan_is_high = codes // 2, codes % 2 == 1
+        nan_is_high = splits.nan_is_true == _is_true_above(splits)
+        nan_is_high |= splits.modes >= Mode.BRANCH_EQ
+        pairs, self.of_split = np.unique(2 * splits.features + nan_is_high, return_inverse=True)
+        self._features, self._nan_is_high = pairs // 2, pairs % 2 == 1
         self._needed = int(splits.features.max(initial=-1)) + 1
-        if np.diff(self._features).all() and self._needed <= 4 * len(codes):
+        if np.diff(self._features).all() and self._needed <= 4 * len(pairs):
             # Converting a few idle features costs less than picking the others out.
             sides = np.full(self._needed, self._nan_is_high.any())
             sides[self._features] = self._nan_is_high
@@ -161,7 +162,7 @@ class _Columns:
 
 def _sorting_keys(x: Tensor) -> Tensor:
     """Unsigned integers in the order of the floats, with one key for both zeros."""
-    bits, sign = x.bitcast(dtypes.integer(x.dtype.bits, signed=False)), 1 << x.dtype.bits - 1
+    bits, sign = x.bitcast(dtypes.integer(x.dtype.bits, signed=False)), 1 << (x.dtype.bits - 1)
     return ir.where(bits >= sign, 0 - bits, bits ^ sign)
 
 
@@ -173,18 +174,19 @@ def _limits(thresholds: Array, dtype: DType) -> tuple[Array, Array]:
     return keys - (nearest > thresholds), nearest == thresholds
 
 
-class _Tests:
+class _TestBuilder:
     """Starts with a test for each split, and adds more for the splits on sets."""
 
     def __init__(self, splits: Splits, dtype: DType, columns: Array, children: Array) -> None:
         limits, exact = _limits(splits.thresholds, dtype)
         limits -= exact & np.isin(splits.modes, (Mode.BRANCH_LT, Mode.BRANCH_GTE))
         self._nan_key = int(np.iinfo(limits.dtype).max)
-        rising = _ordering(splits)
+        rising = _is_true_above(splits)
         # No number compares true with NaN.
         unordered = np.isnan(splits.thresholds)
         limits[unordered & rising], limits[unordered & ~rising] = self._nan_key - 1, 0
-        self._first = (columns, limits, np.where(rising[:, None], children[:, ::-1], children))
+        branches = np.where(rising[:, None], children[:, ::-1], children)  # Below, then above.
+        self._first = (columns, limits, branches)
         self._added: list[tuple[int, int, int, int]] = []
         for split in np.flatnonzero(splits.modes >= Mode.BRANCH_EQ).tolist():
             if split in splits.members:
@@ -192,11 +194,11 @@ class _Tests:
             else:
                 keys, possible = limits[split : split + 1], exact[split : split + 1]
             inverted = bool(splits.modes[split] == Mode.BRANCH_NEQ)
-            inside, outside = children[split].tolist()[:: -1 if inverted else 1]
+            if_true, if_false = children[split].tolist()
+            inside, outside = (if_false, if_true) if inverted else (if_true, if_false)
             bounds = self._bounds(keys[possible].tolist(), splits.nan_is_true[split] != inverted)
-            _, limits[split], *self._first[2][split] = self._search(
-                int(columns[split]), bounds, (outside, inside)
-            )
+            _, limit, below, above = self._search(int(columns[split]), bounds, (outside, inside))
+            limits[split], branches[split] = limit, (below, above)
 
     def _bounds(self, members: list[int], holds_nan: bool) -> list[int]:
         """The limits at which rising keys pass into and out of the set, in turn."""

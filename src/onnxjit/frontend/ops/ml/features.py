@@ -79,7 +79,7 @@ def array_feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
 
 @host_op("ArrayFeatureExtractor", domain=ML)
 def extract_strings(x: Array, indices: Array) -> Array:
-    """A classifier's last step is often this, with other indices on every call."""
+    """A classifier's last node is often this, with other indices on every call."""
     if not x.ndim:
         raise InvalidArgument("cannot take features from a scalar")
     try:

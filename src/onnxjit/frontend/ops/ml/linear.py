@@ -19,7 +19,7 @@ from onnxjit.ir import Tensor, dims
 Floats = Sequence[float]
 
 # Beyond this exponent, rounding a distance to float32 would show in the RBF kernel.
-_LARGEST_FLOAT32_EXPONENT = 32
+_MAX_FLOAT32_EXPONENT = 32
 
 
 class _Affine:
@@ -48,7 +48,7 @@ class LinearRegressor:
     ) -> None:
         check_count("intercepts", intercepts, 0, targets)
         self._scores = _Affine(as_matrix("coefficients", coefficients, targets), intercepts)
-        self._finish = common.finisher(post_transform)
+        self._finish = common.output_transform(post_transform)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._finish(self._scores(x))
@@ -76,7 +76,7 @@ class LinearClassifier:
         weights = as_matrix("coefficients", coefficients, len(intercepts) or count)
         self._scores, self._is_binary = _Affine(weights, intercepts), len(weights) < count
         self._is_probability = post_transform in ("NONE", "PROBIT")
-        self._finish = common.finisher(post_transform)
+        self._finish = common.output_transform(post_transform)
 
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
         scores = ranked = self._scores(x)
@@ -86,7 +86,7 @@ class LinearClassifier:
         return common.label_of_best(ranked, self._labels), self._finish(scores)
 
 
-class _Kernel:
+class _SvmKernel:
     """Compares each row with each support vector."""
 
     def __init__(self, kind: str, parameters: Floats, vectors: Array) -> None:
@@ -96,7 +96,7 @@ class _Kernel:
         self._function = common.choose("kernel_type", kind, kinds)
         self._vectors, self._features = ir.constant(vectors), vectors.shape[1]
         spread = np.square(vectors - vectors.mean(axis=0), dtype=np.float64).sum(axis=1).max()
-        self._needs_double = self._gamma * spread > _LARGEST_FLOAT32_EXPONENT
+        self._needs_double = self._gamma * spread > _MAX_FLOAT32_EXPONENT
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._function(as_rows(x, self._features).cast(common.working_type(x)))
@@ -141,9 +141,9 @@ class SvmRegressor:
         if n_supports:
             check_count("coefficients", coefficients, n_supports)
             vectors = as_matrix("support_vectors", support_vectors, n_supports)
-            self._kernel = _Kernel(kernel_type, kernel_params, vectors)
+            self._kernel = _SvmKernel(kernel_type, kernel_params, vectors)
         self._scores = _Affine(as_matrix("coefficients", coefficients, 1), rho)
-        self._one_class, self._finish = one_class, common.finisher(post_transform)
+        self._one_class, self._finish = one_class, common.output_transform(post_transform)
 
     def __call__(self, x: Tensor) -> Tensor:
         scores = self._scores(self._kernel(x) if self._kernel else x)
@@ -174,7 +174,8 @@ class SvmClassifier:
         self._labels = common.one_of(
             classlabels_ints=classlabels_ints, classlabels_strings=classlabels_strings
         )
-        self._finish, self._kernel, count = common.finisher(post_transform), None, len(self._labels)
+        self._finish = common.output_transform(post_transform)
+        self._kernel, count = None, len(self._labels)
         if not any(vectors_per_class):
             check_count("rho", rho, 1, count)
             self._scores = _Affine(as_matrix("coefficients", coefficients, count), rho)
@@ -188,7 +189,7 @@ class SvmClassifier:
         check_count("prob_a", prob_a, 0, len(rho))
         check_count("prob_b", prob_b, len(prob_a))
         vectors = as_matrix("support_vectors", support_vectors, total)
-        self._kernel = _Kernel(kernel_type, kernel_params, vectors)
+        self._kernel = _SvmKernel(kernel_type, kernel_params, vectors)
         self._pairs, self._calibration = np.triu_indices(count, 1), (prob_a, prob_b)
         duals = as_matrix("coefficients", coefficients, count - 1)
         self._scores = _Affine(self._pair_weights(duals, vectors_per_class), rho)

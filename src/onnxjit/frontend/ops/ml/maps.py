@@ -71,9 +71,9 @@ class DictVectorizer:
     ) -> None:
         keys = one_of(int64_vocabulary=int64_vocabulary, string_vocabulary=string_vocabulary)
         self._keys = keys.tolist()
-        self._places: dict[Any, list[int]] = {}
-        for place, key in enumerate(self._keys):
-            self._places.setdefault(key, []).append(place)
+        self._positions: dict[Any, list[int]] = {}
+        for position, key in enumerate(self._keys):
+            self._positions.setdefault(key, []).append(position)
 
     def __call__(self, x: Any) -> Array:
         dtype, count = _checked(x).dtype, len(self._keys)
@@ -82,8 +82,8 @@ class DictVectorizer:
             return np.fromiter(map(x.get, self._keys, repeat(missing)), dtype.numpy, count)[None]
         result = _row_of(missing, count, dtype)
         for key, value in x.items():
-            for place in self._places.get(key, ()):
-                result[0, place] = value
+            for position in self._positions.get(key, ()):
+                result[0, position] = value
         return result
 
 

@@ -151,17 +151,18 @@ class _NumberedNodes:
         if not len(trees):
             raise InvalidGraph("the model has no trees")
         thresholds = _floats("nodes_values", nodes_values, nodes_values_as_tensor, len(trees))
-        self._names, self._places = np.unique(_names(trees, numbers), return_index=True)
+        self._names, self._positions = np.unique(_names(trees, numbers), return_index=True)
         if len(self._names) < len(trees):
             raise InvalidGraph("two nodes have the same tree id and node id")
         inner = modes != _LEAF
-        self._codes = np.where(inner, inner.cumsum() - 1, -(~inner).cumsum())
+        # For each node, the number of its split, or `~leaf`.
+        self._references = np.where(inner, inner.cumsum() - 1, -(~inner).cumsum())
         children = [self._find(trees[inner], side[inner]) for side in (true, false)]
         # A tree's root is its first node that is nobody's child. A cycle may leave it none.
-        is_child = np.isin(self._codes, children)
+        is_child = np.isin(self._references, children)
         order = np.argsort(is_child, kind="stable")
         self.splits = Splits(
-            self._codes[order[np.unique(trees[order], return_index=True)[1]]],
+            self._references[order[np.unique(trees[order], return_index=True)[1]]],
             features[inner],
             modes[inner],
             thresholds[inner],
@@ -177,7 +178,7 @@ class _NumberedNodes:
         missing = np.flatnonzero(self._names[found] != names)
         if missing.size:
             raise InvalidGraph(f"tree {trees[missing[0]]} has no node {numbers[missing[0]]}")
-        return self._codes[self._places[found]]
+        return self._references[self._positions[found]]
 
     def leaves(
         self, prefix: str, count: int, ids: Sequence[Ints], weights: Floats, tensor: Array | None
@@ -188,9 +189,9 @@ class _NumberedNodes:
         check_range(names[2], targets, count)
         values = _floats(f"{prefix}_weights", weights, tensor, len(targets))
         owners = ~self._find(trees, numbers)
-        # Some converters also give weights to inner nodes, where no walk ends.
+        # Some converters also give weights to inner nodes, where no traversal ends.
         kept = owners >= 0
-        return Leaves(int((self._codes < 0).sum()), owners[kept], targets[kept], values[kept])
+        return Leaves(int((self._references < 0).sum()), owners[kept], targets[kept], values[kept])
 
 
 def _names(trees: Array, numbers: Array) -> Array:
@@ -226,7 +227,7 @@ class TreeEnsembleRegressor(_NumberedNodes):
         choose("aggregate_function", aggregate_function, dict.fromkeys(_AGGREGATES))
         self._ensemble = Ensemble(self.splits, leaves, n_targets, aggregate_function)
         self._base = _floats("base_values", base_values, base_values_as_tensor, 0, n_targets)
-        self._finish = common.finisher(post_transform)
+        self._finish = common.output_transform(post_transform)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._finish(_with_base(self._ensemble(x, common.working_type(x)), self._base))
@@ -262,7 +263,7 @@ class TreeEnsembleClassifier(_NumberedNodes):
             leaves.targets[:], count = 0, 1
         self._is_probability = post_transform in ("NONE", "PROBIT") and (leaves.weights >= 0).all()
         self._ensemble = Ensemble(self.splits, leaves, count, "SUM")
-        self._finish = common.finisher(post_transform)
+        self._finish = common.output_transform(post_transform)
 
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
         scores = _with_base(self._ensemble(x, common.working_type(x)), self._base)

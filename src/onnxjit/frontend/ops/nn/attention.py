@@ -1,4 +1,4 @@
-"""Scaled dot-product attention. The functions work on [batch, heads, tokens, depth]."""
+"""Scaled dot-product attention. The functions work on [batch, heads, tokens, head_dim]."""
 
 from __future__ import annotations
 
@@ -18,15 +18,15 @@ from onnxjit.ir import Dim, Tensor, dims
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
-    """[batch, tokens, heads * depth] as [batch, heads, tokens, depth]."""
+    """[batch, tokens, heads * head_dim] as [batch, heads, tokens, head_dim]."""
     if x.rank != 3 or heads < 1 or not dims.same(x.shape[2] % heads, 0):
         raise Fail(f"cannot split {x} into {heads} heads")
     return x.reshape((*x.shape[:2], heads, x.shape[2] // heads)).move_axis(2, 1)
 
 
 def merge_heads(x: Tensor) -> Tensor:
-    batch, heads, tokens, depth = x.shape
-    return x.move_axis(1, 2).reshape((batch, tokens, heads * depth))
+    batch, heads, tokens, head_dim = x.shape
+    return x.move_axis(1, 2).reshape((batch, tokens, heads * head_dim))
 
 
 def repeat_heads(x: Tensor, heads: Dim) -> Tensor:
@@ -41,7 +41,7 @@ def repeat_heads(x: Tensor, heads: Dim) -> Tensor:
 
 
 def scaled_scores(query: Tensor, key: Tensor, scale: float | None = None) -> Tensor:
-    """[batch, heads, queries, keys]. The default scale is `1 / sqrt(depth)`."""
+    """[batch, heads, queries, keys]. The default scale is `1 / sqrt(head_dim)`."""
     if query.rank != 4 or key.rank != 4:
         raise Fail(f"the query {query} and the key {key} must have rank 4")
     scores = query @ repeat_heads(key, query.shape[1]).transposed
@@ -49,10 +49,10 @@ def scaled_scores(query: Tensor, key: Tensor, scale: float | None = None) -> Ten
 
 
 def default_scale(query: Tensor) -> Tensor | float:
-    depth = query.shape[-1]
-    if isinstance(depth, int):
-        return 1 / math.sqrt(max(depth, 1))
-    return 1 / ir.sqrt(ir.as_tensor(dims.maximum(depth, 1), query.dtype))
+    head_dim = query.shape[-1]
+    if isinstance(head_dim, int):
+        return 1 / math.sqrt(max(head_dim, 1))
+    return 1 / ir.sqrt(ir.as_tensor(dims.maximum(head_dim, 1), query.dtype))
 
 
 def band(
@@ -79,8 +79,8 @@ def all_of(*conditions: Tensor | None) -> Tensor | None:
 
 
 @dataclass(frozen=True)
-class Attended:
-    """The result of `attend` and the stages before it. A stage that nobody reads costs nothing."""
+class AttentionResult:
+    """The result of `attend` and its intermediates. One that nobody reads costs nothing."""
 
     scores: Tensor
     capped: Tensor
@@ -99,7 +99,7 @@ def attend(
     bias: Tensor | None = None,
     allowed: Tensor | None = None,
     zero_empty_rows: bool = False,
-) -> Attended:
+) -> AttentionResult:
     """Attend with `bias` added to the scores, to the keys that are `allowed`.
 
     Both broadcast to [batch, heads, queries, keys]. Keys and values may have fewer heads than
@@ -117,7 +117,7 @@ def attend(
         # The mask decides, and not the weights, so that a NaN in the data still shows.
         sees = visible.cast(scores.dtype).max(-1, keepdims=True) > 0 if visible.rank else visible
         weights, output = ir.where(sees, weights, 0), ir.where(sees, output, 0)
-    return Attended(scores, capped, masked, weights, output)
+    return AttentionResult(scores, capped, masked, weights, output)
 
 
 @op("Attention", since=23, widen=False)
@@ -184,8 +184,9 @@ def attention(
         zero_empty_rows=mask is not None or key_lengths is not None or left_window_size >= 0,
     )
     output = merge_heads(result.output) if packed else result.output
-    stage = (result.scores, result.capped, result.masked, result.weights)[qk_matmul_output_mode]
-    return [output.cast(query.dtype), key, value, stage.cast(query.dtype)]
+    intermediates = result.scores, result.capped, result.masked, result.weights
+    intermediate = intermediates[qk_matmul_output_mode]
+    return [output.cast(query.dtype), key, value, intermediate.cast(query.dtype)]
 
 
 def _extended(mask: Tensor, keys: Dim, fill: float) -> Tensor:

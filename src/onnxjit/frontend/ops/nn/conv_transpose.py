@@ -9,7 +9,12 @@ from typing import Unpack
 from onnxjit import ir
 from onnxjit.base.errors import Fail, InvalidGraph
 from onnxjit.frontend.ops.nn.convolution import kernel_of, with_bias
-from onnxjit.frontend.ops.nn.window_geometry import Placing, Sliding, per_axis, split_padding
+from onnxjit.frontend.ops.nn.window_geometry import (
+    WindowAttributes,
+    WindowGeometry,
+    per_axis,
+    split_padding,
+)
 from onnxjit.frontend.registry import op
 from onnxjit.ir import Dim, Tensor, dims
 
@@ -38,11 +43,11 @@ def conv_transpose(
     kernel_shape: Sequence[int] = (),
     output_padding: Sequence[int] = (),
     output_shape: Sequence[int] = (),
-    **placing: Unpack[Placing],
+    **attributes: Unpack[WindowAttributes],
 ) -> Tensor:
     kernel = kernel_of(weights, kernel_shape)
-    sliding = Sliding.over(x, kernel, **placing)
-    rank, channels, auto_pad = len(kernel), x.shape[1], placing.get("auto_pad", "NOTSET")
+    window = WindowGeometry.over(x, kernel, **attributes)
+    rank, channels, auto_pad = len(kernel), x.shape[1], attributes.get("auto_pad", "NOTSET")
     if group < 1 or not (dims.same(weights.shape[0], channels) and dims.same(channels % group, 0)):
         raise Fail(f"the weights {weights} in {group} groups do not fit the channels of {x}")
     if output_shape and len(output_shape) not in (rank, rank + 2):
@@ -50,9 +55,9 @@ def conv_transpose(
     extra = per_axis("output_padding", output_padding, rank, default=0)
     axes = []
     for axis, (size, taps) in enumerate(zip(x.shape[2:], kernel, strict=True)):
-        stride, dilation = sliding.strides[axis], sliding.dilations[axis]
+        stride, dilation = window.strides[axis], window.dilations[axis]
         reach = (size - 1) * stride + (taps - 1) * dilation + 1 + extra[axis]
-        skipped, outputs = sliding.pads[axis][0], reach - sum(sliding.pads[axis])
+        skipped, outputs = window.pads[axis][0], reach - sum(window.pads[axis])
         if output_shape or auto_pad.startswith("SAME"):
             outputs = output_shape[axis - rank] if output_shape else size * stride
             skipped = split_padding(dims.maximum(reach - outputs, 0), auto_pad)[0]
@@ -61,22 +66,22 @@ def conv_transpose(
         axes.append(_Axis(size, taps, stride, dilation, skipped, outputs))
     weights = weights.reshape((group, channels // group, *weights.shape[1:]))
     even = all(a.stride == 1 or (a.dilation == 1 and a.taps % a.stride == 0) for a in axes)
-    planar = dims.hint(group * weights.shape[2]) < _MIN_FEATURES and max(sliding.strides) > 1
+    planar = dims.hint(group * weights.shape[2]) < _MIN_FEATURES and max(window.strides) > 1
     if even and not planar:
         return with_bias(_by_phases(x, weights, axes), bias)
     return with_bias(_by_overlapping(x, weights, axes, planar=planar), bias)
 
 
 def _by_phases(x: Tensor, weights: Tensor, axes: Sequence[_Axis]) -> Tensor:
-    """One convolution, with separate features for each place within a stride."""
+    """One convolution, with separate features for each phase within a stride."""
     groups, channels, features = weights.shape[:3]
     rank, phases = len(axes), [a.stride for a in axes]
     kernel = [a.taps // a.stride for a in axes]
 
     def flipped(*index: Dim) -> list[Dim]:
         taps = zip(index[1 : rank + 1], index[rank + 3 :], kernel, phases, strict=True)
-        places = [(count - 1 - tap) * stride + phase for phase, tap, count, stride in taps]
-        return [index[0], index[rank + 2], index[rank + 1], *places]
+        sources = [(count - 1 - tap) * stride + phase for phase, tap, count, stride in taps]
+        return [index[0], index[rank + 2], index[rank + 1], *sources]
 
     filters = ir.reindex(weights, (groups, *phases, features, channels, *kernel), flipped)
     filters = filters.reshape((groups * dims.product(phases) * features, channels, *kernel))

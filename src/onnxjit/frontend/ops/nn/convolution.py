@@ -7,7 +7,7 @@ from typing import Unpack
 
 from onnxjit import ir
 from onnxjit.base.errors import Fail
-from onnxjit.frontend.ops.nn.window_geometry import Placing, Sliding, per_channel
+from onnxjit.frontend.ops.nn.window_geometry import WindowAttributes, WindowGeometry, per_channel
 from onnxjit.frontend.registry import op
 from onnxjit.ir import Shape, Tensor, dims
 
@@ -32,16 +32,16 @@ def conv(
     *,
     group: int = 1,
     kernel_shape: Sequence[int] = (),
-    **placing: Unpack[Placing],
+    **attributes: Unpack[WindowAttributes],
 ) -> Tensor:
     kernel = kernel_of(weights, kernel_shape)
-    sliding = Sliding.over(x, kernel, **placing)
+    window = WindowGeometry.over(x, kernel, **attributes)
     y = ir.convolution(
         x,
         weights,
-        strides=sliding.strides,
-        dilations=sliding.dilations,
-        pads=sliding.pads,
+        strides=window.strides,
+        dilations=window.dilations,
+        pads=window.pads,
         groups=group,
     )
     return with_bias(y, bias)

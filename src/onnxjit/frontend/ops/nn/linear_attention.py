@@ -42,12 +42,12 @@ def linear_attention(
         raise InvalidGraph("with v_num_heads, q_num_heads must equal kv_num_heads")
     heads = v_num_heads or kv_num_heads
     queries = repeat_heads(split_heads(wide(query), q_num_heads), v_num_heads or q_num_heads)
-    batch, readers, tokens, depth = queries.shape
+    batch, query_heads, tokens, head_dim = queries.shape
     keys = repeat_heads(split_heads(wide(key), kv_num_heads), heads)
-    keys = fitted("the key's heads", keys, (batch, heads, tokens, depth))
+    keys = fitted("the key's heads", keys, (batch, heads, tokens, head_dim))
     values = split_heads(wide(value), heads)
     values = fitted("the value's heads", values, (batch, heads, tokens, values.shape[3]))
-    shape = (batch, heads, depth, values.shape[3])
+    shape = (batch, heads, head_dim, values.shape[3])
     start = ir.full(shape, 0, FLOAT32) if past_state is None else wide(past_state)
     start = fitted("past_state", start, shape)
     state_type = (query if past_state is None else past_state).dtype
@@ -63,21 +63,21 @@ def linear_attention(
         if rates is not None:
             update = column(rates) * (update - (memory * column(keys)).sum(2))
         memory = memory + column(keys) * update.unsqueeze(2)
-        read = (repeat_heads(memory, readers) * column(queries)).sum(2)
+        read = (repeat_heads(memory, query_heads) * column(queries)).sum(2)
         snapshots = [memory.cast(state_type)] if output_count > 2 else []
         return ir.Iteration([memory], [read * (scale or default_scale(queries)), *snapshots])
 
     if tokens < 1:
         empty = [
-            ir.full((0, batch, count, *shape[2:]), 0, state_type) for count in (readers, heads)
+            ir.full((0, batch, count, *shape[2:]), 0, state_type) for count in (query_heads, heads)
         ]
-        run = ir.Iteration([start], [empty[0].at(3, 0), empty[1]])
+        whole = ir.Iteration([start], [empty[0].at(3, 0), empty[1]])
     else:
-        run = ir.loop(tokens, [start], advance)
-    output, *snapshots = run.stacked
+        whole = ir.loop(tokens, [start], advance)
+    output, *snapshots = whole.stacked
     return [
         merge_heads(output.move_axis(0, 2)).cast(query.dtype),
-        run.state[0].cast(state_type),
+        whole.state[0].cast(state_type),
         *(each.move_axis(0, 1) for each in snapshots),
     ]
 

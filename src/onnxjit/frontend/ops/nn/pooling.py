@@ -8,7 +8,12 @@ from typing import Unpack
 from onnxjit import ir
 from onnxjit.base.dtypes import INT64
 from onnxjit.base.errors import InvalidArgument, InvalidGraph
-from onnxjit.frontend.ops.nn.window_geometry import Placing, Sliding, fitted, spatial_axes
+from onnxjit.frontend.ops.nn.window_geometry import (
+    WindowAttributes,
+    WindowGeometry,
+    fitted,
+    spatial_axes,
+)
 from onnxjit.frontend.ops.vision.interpolation import is_inside
 from onnxjit.frontend.registry import op
 from onnxjit.ir import Dim, Tensor, dims
@@ -25,23 +30,23 @@ def max_pool(
     ceil_mode: int = 0,
     storage_order: int = 0,
     output_count: int = 1,
-    **placing: Unpack[Placing],
+    **attributes: Unpack[WindowAttributes],
 ) -> list[Tensor]:
-    sliding = Sliding.over(x, kernel_shape, ceil_mode=ceil_mode, **placing)
-    largest = sliding.fold(x, "maximum")
+    window = WindowGeometry.over(x, kernel_shape, ceil_mode=ceil_mode, **attributes)
+    largest = window.fold(x, "maximum")
     if output_count == 1:
         return [largest]
-    offsets = _offsets_of(largest, x, sliding)
+    offsets = _offsets_of(largest, x, window)
     return [largest, _column_major(offsets, x) if storage_order else offsets]
 
 
-def _offsets_of(largest: Tensor, x: Tensor, sliding: Sliding) -> Tensor:
+def _offsets_of(largest: Tensor, x: Tensor, window: WindowGeometry) -> Tensor:
     """Where in `x` each window first has its largest element."""
-    values = sliding.windows(x, x.dtype.lowest)
+    values = window.windows(x, x.dtype.lowest)
     offsets = ir.from_index(x.shape, lambda *index: views.flatten_index(index, x.shape))
-    found = ir.equal(values, largest.reshape((*largest.shape, *(1,) * len(sliding.kernel))))
-    candidates = sliding.windows(offsets, INT64.highest)
-    return ir.where(found | ir.is_nan(values), candidates, INT64.highest).min(sliding.places)
+    found = ir.equal(values, largest.reshape((*largest.shape, *(1,) * len(window.kernel))))
+    candidates = window.windows(offsets, INT64.highest)
+    return ir.where(found | ir.is_nan(values), candidates, INT64.highest).min(window.window_axes)
 
 
 def _column_major(offsets: Tensor, x: Tensor) -> Tensor:
@@ -60,24 +65,24 @@ def average_pool(
     kernel_shape: Sequence[int],
     ceil_mode: int = 0,
     count_include_pad: int = 0,
-    **placing: Unpack[Placing],
+    **attributes: Unpack[WindowAttributes],
 ) -> Tensor:
-    sliding = Sliding.over(x, kernel_shape, ceil_mode=ceil_mode, **placing)
-    total = sliding.fold(x, "add")
+    window = WindowGeometry.over(x, kernel_shape, ceil_mode=ceil_mode, **attributes)
+    total = window.fold(x, "add")
 
     # Exporters leave the overhang of `ceil_mode` out of the count, as PyTorch does. It has no
     # dilated pools, and for those the standard's examples count every tap.
-    if count_include_pad and max(sliding.dilations) > 1:
-        return total / dims.product(sliding.kernel)
+    if count_include_pad and max(window.dilations) > 1:
+        return total / dims.product(window.kernel)
 
     def taps_inside(axis: int, position: Dim) -> Dim:
-        (before, after), taps = sliding.pads[axis], sliding.kernel[axis]
+        (before, after), taps = window.pads[axis], window.kernel[axis]
         low, high = before, before + x.shape[2 + axis]
         if count_include_pad:
             low, high = 0, high + after
-        start, gap = position * sliding.strides[axis], sliding.dilations[axis]
+        start, gap = position * window.strides[axis], window.dilations[axis]
         first = 0 if low == 0 else dims.maximum(dims.ceildiv(low - start, gap), 0)
-        if sliding.overhang[axis] == 0 and (count_include_pad or after == 0):
+        if window.overhang[axis] == 0 and (count_include_pad or after == 0):
             return taps - first
         return dims.minimum(dims.ceildiv(high - start, gap), taps) - first
 
@@ -105,10 +110,10 @@ def lp_pool(
     kernel_shape: Sequence[int],
     ceil_mode: int = 0,
     p: float = 2,
-    **placing: Unpack[Placing],
+    **attributes: Unpack[WindowAttributes],
 ) -> Tensor:
-    sliding = Sliding.over(x, kernel_shape, ceil_mode=ceil_mode, **placing)
-    return lp_norm(sliding.windows(x, 0), sliding.places, p)
+    window = WindowGeometry.over(x, kernel_shape, ceil_mode=ceil_mode, **attributes)
+    return lp_norm(window.windows(x, 0), window.window_axes, p)
 
 
 @op("GlobalAveragePool")
@@ -136,8 +141,8 @@ def max_unpool(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
-    sliding = Sliding.over(x, kernel_shape, pads=pads, strides=strides)
-    axes = zip(x.shape[2:], sliding.strides, sliding.kernel, sliding.pads, strict=True)
+    window = WindowGeometry.over(x, kernel_shape, pads=pads, strides=strides)
+    axes = zip(x.shape[2:], window.strides, window.kernel, window.pads, strict=True)
     shape = [*x.shape[:2], *((size - 1) * step + taps - sum(pad) for size, step, taps, pad in axes)]
     if output_shape is not None:
         shape = output_shape.dims()

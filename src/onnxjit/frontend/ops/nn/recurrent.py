@@ -1,6 +1,6 @@
 """RNN, GRU and LSTM.
 
-The inputs of all steps are projected in one product, so a step multiplies only its state.
+The inputs of all steps are projected in one matmul, so a step multiplies only its state.
 """
 
 from __future__ import annotations
@@ -144,14 +144,14 @@ class Recurrent:
             lengths = fitted("sequence_lens", lengths, (batch,)).cast(INT64).unsqueeze(1)
             inside = (lengths >= 0) & (lengths <= steps)
             lengths = ir.require(lengths, inside, _LENGTH_IN_RANGE, steps)
-        runs = []
+        by_direction = []
         for direction, backward in enumerate(self.backward):
             inputs = project(x, direction)
             if biases:
                 inputs = inputs + sum(biases[1:], biases[0]).at(0, direction)
             start = [each.at(0, direction) for each in states]
-            runs.append(_scan(partial(cell, direction), inputs, start, lengths, backward))
-        sequences, *finals = zip(*runs, strict=True)
+            by_direction.append(_scan(partial(cell, direction), inputs, start, lengths, backward))
+        sequences, *finals = zip(*by_direction, strict=True)
         sequence = ir.stack(sequences, 1)
         return [
             sequence.move_axis(2, 0) if self.batch_first else sequence,
@@ -174,12 +174,12 @@ def _scan(
     def advance(number: Tensor, state: Sequence[Tensor]) -> ir.Iteration:
         time = steps - 1 - number if backward else number
         current = inputs.at(0, 0) if steps == 1 else ir.take(inputs, time, 0)
-        following = cell(current, state)
+        next_state = cell(current, state)
         if lengths is None:
-            return ir.Iteration(following, [following[0]])
+            return ir.Iteration(next_state, [next_state[0]])
         active = time < lengths
-        kept = [ir.where(active, new, old) for new, old in zip(following, state, strict=True)]
-        return ir.Iteration(kept, [ir.where(active, following[0], 0)])
+        kept = [ir.where(active, new, old) for new, old in zip(next_state, state, strict=True)]
+        return ir.Iteration(kept, [ir.where(active, next_state[0], 0)])
 
     if steps < 1:
         return [initial[0].broadcast((0, *initial[0].shape)), *initial]
@@ -286,24 +286,24 @@ class LSTM(Recurrent):
         initial: Sequence[Tensor | None],
         peepholes: Tensor | None,
     ) -> list[Tensor]:
-        """The layer, with its two products left to the caller."""
+        """The layer, with its two matmuls left to the caller."""
         if peepholes is not None:
             peepholes = fitted("P", peepholes, (self.directions, 3 * hidden))
 
         def cell(direction: int, inputs: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
             (h, c), (squash, activate, emit) = state, self.activations[direction]
             # In ONNX's order: input, output, forget, and the candidate.
-            sums = _split(project_state(h, direction) + inputs, 4)
+            gate_inputs = _split(project_state(h, direction) + inputs, 4)
 
             def gate(number: int, seen: Tensor) -> Tensor:
-                total = sums[number]
+                total = gate_inputs[number]
                 if peepholes is not None:
                     total = total + _split(peepholes.at(0, direction), 3)[number] * seen
                 return squash(self.clipped(total))
 
             admit = gate(0, c)
             keep = 1 - admit if self.input_forget else gate(2, c)
-            c = keep * c + admit * activate(self.clipped(sums[3]))
+            c = keep * c + admit * activate(self.clipped(gate_inputs[3]))
             return [gate(1, c) * emit(c), c]
 
         return self.unroll(x, project_input, self.biases(b, hidden), cell, hidden, lengths, initial)

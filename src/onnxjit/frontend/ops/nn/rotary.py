@@ -10,13 +10,13 @@ from onnxjit.ir import Tensor, dims
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
-    """Rotate pairs of elements of [batch, heads, tokens, depth].
+    """Rotate pairs of elements of [batch, heads, tokens, head_dim].
 
     The angles broadcast to [batch, tokens, pairs]. Elements past `2 * pairs` stay as they are.
     """
-    batch, heads, tokens, depth = x.shape
-    if cos.rank == 0 or 2 * cos.shape[-1] > depth:
-        raise Fail(f"the angles {cos} do not fit heads of {dims.hint(depth)} elements")
+    batch, heads, tokens, head_dim = x.shape
+    if cos.rank == 0 or 2 * cos.shape[-1] > head_dim:
+        raise Fail(f"the angles {cos} do not fit heads of {dims.hint(head_dim)} elements")
     pairs = cos.shape[-1]
     cos, sin = (each.broadcast((batch, tokens, pairs)).unsqueeze(1) for each in (cos, sin))
     # The two members of a pair get an axis of their own, along which a flip swaps them.
@@ -25,9 +25,9 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) ->
     head = x.slice(3, 0, 2 * pairs).reshape(paired)
     sign = ir.constant([-1, 1] if interleaved else [[-1], [1]], x.dtype)
     partner = head.slice(member, 1, 2, -1)
-    turned = head * cos.unsqueeze(member) + partner * (sin.unsqueeze(member) * sign)
-    turned = turned.reshape((batch, heads, tokens, 2 * pairs))
-    return ir.concat([turned, x.slice(3, 2 * pairs, depth - 2 * pairs)], 3)
+    rotated = head * cos.unsqueeze(member) + partner * (sin.unsqueeze(member) * sign)
+    rotated = rotated.reshape((batch, heads, tokens, 2 * pairs))
+    return ir.concat([rotated, x.slice(3, 2 * pairs, head_dim - 2 * pairs)], 3)
 
 
 def at_positions(cache: Tensor, positions: Tensor) -> Tensor:
@@ -56,5 +56,5 @@ def rotary_embedding(
         raise Fail(f"rotating {dims.hint(width)} elements takes half as many angles, not {cos}")
     pairs = width // 2
     cos = cos.broadcast((*cos.shape[:-1], pairs))
-    turned = rotate(heads, cos, sin, interleaved=bool(interleaved))
-    return turned if x.rank == 4 else merge_heads(turned)
+    rotated = rotate(heads, cos, sin, interleaved=bool(interleaved))
+    return rotated if x.rank == 4 else merge_heads(rotated)

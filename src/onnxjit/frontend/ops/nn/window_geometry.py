@@ -14,7 +14,7 @@ from onnxjit.ir.primitives.reductions import identity, reduce
 T = TypeVar("T")
 Pads = tuple[tuple[Dim, Dim], ...]
 
-_MAX_SHARED = 9
+_MAX_OVERLAP = 9
 
 
 def per_axis(name: str, values: Sequence[int], count: int, *, default: int) -> tuple[int, ...]:
@@ -52,7 +52,7 @@ def split_padding(total: Dim, auto_pad: str) -> tuple[Dim, Dim]:
     return (half, total - half) if auto_pad == "SAME_UPPER" else (total - half, half)
 
 
-class Placing(TypedDict, total=False):
+class WindowAttributes(TypedDict, total=False):
     """The attributes that place the windows of every convolution and pool."""
 
     auto_pad: str
@@ -62,7 +62,7 @@ class Placing(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Sliding:
+class WindowGeometry:
     """How a window moves over the spatial axes of [batch, channels, *spatial]."""
 
     kernel: tuple[Dim, ...]
@@ -82,7 +82,7 @@ class Sliding:
         dilations: Sequence[int] = (),
         pads: Sequence[int] = (),
         strides: Sequence[int] = (),
-    ) -> Sliding:
+    ) -> WindowGeometry:
         """Resolve the attributes of a node for its input `x`. Only pools have a `ceil_mode`."""
         rank, sizes = len(kernel), x.shape[2:]
         if rank < 1 or x.rank != rank + 2:
@@ -112,10 +112,10 @@ class Sliding:
             missing = span - size - sum(widths[-1])
             rounds_up = 1 if ceil_mode else dims.indicator(missing - 1, dims.Reach.STEP)
             overhang.append(rounds_up * _overhang(size, span, stride, *widths[-1]))
-        return Sliding(tuple(kernel), strides, dilations, tuple(widths), tuple(overhang))
+        return WindowGeometry(tuple(kernel), strides, dilations, tuple(widths), tuple(overhang))
 
     @property
-    def places(self) -> tuple[int, ...]:
+    def window_axes(self) -> tuple[int, ...]:
         """The axes of `windows` that run within a window."""
         return tuple(range(-len(self.kernel), 0))
 
@@ -130,7 +130,7 @@ class Sliding:
         span = (self.kernel[axis] - 1) * self.dilations[axis] + 1
         return dims.hint(span) > 2 * dims.hint(self.pads[axis][0] + x.shape[2 + axis])
 
-    def _cut_to(self, x: Tensor) -> Sliding:
+    def _cut_to(self, x: Tensor) -> WindowGeometry:
         """Drop the taps that lie behind the input in every window: some pools dwarf their image."""
         kernel, pads = list(self.kernel), list(self.pads)
         for axis, ((before, after), gap) in enumerate(zip(self.pads, self.dilations, strict=True)):
@@ -140,23 +140,25 @@ class Sliding:
             dropped = dims.maximum(0, dims.minimum(spare, self.kernel[axis] - needed))
             kernel[axis] -= dropped
             pads[axis] = (before, after + self.overhang[axis] - dropped * gap)
-        return Sliding(tuple(kernel), self.strides, self.dilations, tuple(pads), (0,) * len(pads))
+        return WindowGeometry(
+            tuple(kernel), self.strides, self.dilations, tuple(pads), (0,) * len(pads)
+        )
 
     def _fold(self, x: Tensor, combine: str) -> Tensor:
         axes = range(len(self.kernel))
         # Where windows overlap a lot, going one axis at a time shares work between them.
-        shared = dims.product(self.kernel) // dims.product(self.strides)
-        for group in [[axis] for axis in axes] if dims.hint(shared) > _MAX_SHARED else [axes]:
+        overlap = dims.product(self.kernel) // dims.product(self.strides)
+        for group in [[axis] for axis in axes] if dims.hint(overlap) > _MAX_OVERLAP else [axes]:
             part = self._along(group)
-            x = reduce(combine, part.windows(x, identity(combine, x.dtype)), part.places)
+            x = reduce(combine, part.windows(x, identity(combine, x.dtype)), part.window_axes)
         return x
 
-    def _along(self, axes: Sequence[int]) -> Sliding:
+    def _along(self, axes: Sequence[int]) -> WindowGeometry:
         def only(values: Sequence[T], neutral: T) -> tuple[T, ...]:
             return tuple(value if axis in axes else neutral for axis, value in enumerate(values))
 
         moves = only(self.kernel, 1), only(self.strides, 1), self.dilations
-        return Sliding(*moves, only(self.pads, (0, 0)), only(self.overhang, 0))
+        return WindowGeometry(*moves, only(self.pads, (0, 0)), only(self.overhang, 0))
 
     def windows(self, x: Tensor, fill: Operand) -> Tensor:
         """[batch, channels, *positions, *kernel], with `fill` outside `x`."""

@@ -27,46 +27,47 @@ class Blocks:
 
     def words(self, start: int, count: int = 1, *, size: int = 2, step: int = 0) -> Tensor:
         """Little-endian integers of `size` bytes, `step` bytes apart."""
-        first, *others = (self.bytes(start + i, count, step or size) << 8 * i for i in range(size))
+        stride = step or size
+        first, *others = (self.bytes(start + i, count, stride) << (8 * i) for i in range(size))
         return sum(others, first)
 
     def half(self, start: int) -> Tensor:
         return _as_half(self.words(start))
 
-    def planes(self, start: int, count: int, bits: int, run: int = 1) -> Tensor:
-        """Fields of `bits` bits. Each `run` of bytes gives all its lowest fields, then the next."""
-        return _fields(self.bytes(start, count), bits, 8 // bits, run)
+    def planes(self, start: int, count: int, bits: int, group: int = 1) -> Tensor:
+        """Fields of `bits` bits. Each `group` of bytes gives its lowest fields, then the next."""
+        return _fields(self.bytes(start, count), bits, 8 // bits, group)
 
 
 def _as_half(bits: Tensor) -> Tensor:
     return bits.cast(UINT16).bitcast(FLOAT16).cast(FLOAT32)
 
 
-def _rows(x: Tensor) -> Tensor:
+def _flattened(x: Tensor) -> Tensor:
     return x.reshape((x.shape[0], product(x.shape[1:])))
 
 
-def _runs(x: Tensor, run: int) -> Tensor:
-    return x.reshape((x.shape[0], x.shape[1] // run, 1, run))
+def _in_groups(x: Tensor, group: int) -> Tensor:
+    return x.reshape((x.shape[0], x.shape[1] // group, 1, group))
 
 
-def _fields(words: Tensor, bits: int, count: int, run: int = 1) -> Tensor:
-    shifts = ir.constant([[bits * place] for place in range(count)], INT32)
-    return _rows(_runs(words, run) >> shifts & (1 << bits) - 1)
+def _fields(words: Tensor, bits: int, count: int, group: int = 1) -> Tensor:
+    shifts = ir.constant([[bits * index] for index in range(count)], INT32)
+    return _flattened(_in_groups(words, group) >> shifts & ((1 << bits) - 1))
 
 
-def _spread(x: Tensor, length: ir.Dim) -> Tensor:
+def _repeated(x: Tensor, length: ir.Dim) -> Tensor:
     """Repeat each value so that a block has `length` of them."""
-    return _rows(x.unsqueeze(2).broadcast((*x.shape, length // x.shape[1])))
+    return _flattened(x.unsqueeze(2).broadcast((*x.shape, length // x.shape[1])))
 
 
 def _scaled(scales: Tensor, values: Tensor) -> Tensor:
     """Each scale covers an equal share of the values."""
-    return _spread(scales, values.shape[1]) * values.cast(FLOAT32)
+    return _repeated(scales, values.shape[1]) * values.cast(FLOAT32)
 
 
-def _look_up(table: Tensor, codes: Tensor) -> Tensor:
-    return _rows(ir.take(table, codes, 0))
+def _look_up(table: Tensor, quantized: Tensor) -> Tensor:
+    return _flattened(ir.take(table, quantized, 0))
 
 
 @cache
@@ -81,14 +82,14 @@ def _codebooks() -> dict[str, Tensor]:
     return tables
 
 
-def _nonlinear(codes: Tensor) -> Tensor:
+def _nonlinear(quantized: Tensor) -> Tensor:
     levels = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
-    return _look_up(ir.constant(levels, FLOAT32), codes)
+    return _look_up(ir.constant(levels, FLOAT32), quantized)
 
 
-def _doubled_float4(codes: Tensor) -> Tensor:
+def _doubled_float4(quantized: Tensor) -> Tensor:
     levels = [0, 1, 2, 3, 4, 6, 8, 12]
-    return _look_up(ir.constant([*levels, *(-level for level in levels)], FLOAT32), codes)
+    return _look_up(ir.constant([*levels, *(-level for level in levels)], FLOAT32), quantized)
 
 
 def _five_bits(b: Blocks, start: int) -> Tensor:
@@ -97,29 +98,30 @@ def _five_bits(b: Blocks, start: int) -> Tensor:
 
 def _q2_k(b: Blocks) -> Tensor:
     scales, offsets = _scaled(b.half(80), b.bytes(0, 16) & 15), b.bytes(0, 16) >> 4
-    return _scaled(scales, b.planes(16, 64, 2, 32)) - _spread(_scaled(b.half(82), offsets), 256)
+    return _scaled(scales, b.planes(16, 64, 2, 32)) - _repeated(_scaled(b.half(82), offsets), 256)
 
 
 def _q3_k(b: Blocks) -> Tensor:
     scales = (b.planes(96, 8, 4, 8) | b.planes(104, 4, 2, 4) << 4) - 32
-    codes = b.planes(32, 64, 2, 32) | b.planes(0, 32, 1, 32) << 2
-    return _scaled(_scaled(b.half(108), scales), codes - 4)
+    quantized = b.planes(32, 64, 2, 32) | b.planes(0, 32, 1, 32) << 2
+    return _scaled(_scaled(b.half(108), scales), quantized - 4)
 
 
-def _affine_k(b: Blocks, codes: Tensor) -> Tensor:
+def _affine_k(b: Blocks, quantized: Tensor) -> Tensor:
     """Q4_K and Q5_K, whose eight scales and eight offsets have six bits each."""
 
     def factors(which: int) -> Tensor:
-        first, shared = b.bytes(4 + 4 * which, 4), b.bytes(12, 4) >> 4 * which
-        small = ir.concat([first & 63, shared & 15 | first >> 6 << 4], 1)
+        first, shared = b.bytes(4 + 4 * which, 4), b.bytes(12, 4) >> (4 * which)
+        # The last four take their top two bits from the bytes of the first four.
+        small = ir.concat([first & 63, (shared & 15) | (first >> 6 << 4)], 1)
         return _scaled(b.half(2 * which), small)
 
-    return _scaled(factors(0), codes) - _spread(factors(1), 256)
+    return _scaled(factors(0), quantized) - _repeated(factors(1), 256)
 
 
 def _q6_k(b: Blocks) -> Tensor:
-    codes = b.planes(0, 128, 4, 64) | b.planes(128, 64, 2, 32) << 4
-    return _scaled(_scaled(b.half(208), b.signed(192, 16)), codes - 32)
+    quantized = b.planes(0, 128, 4, 64) | b.planes(128, 64, 2, 32) << 4
+    return _scaled(_scaled(b.half(208), b.signed(192, 16)), quantized - 32)
 
 
 def _lattice(name: str, scales: Tensor, points: Tensor, negative: Tensor) -> Tensor:
@@ -165,7 +167,7 @@ def _iq3_s(b: Blocks) -> Tensor:
 
 
 def _iq1(scales: Tensor, points: Tensor, lowered: Tensor) -> Tensor:
-    shift = _spread(0.125 - 0.25 * lowered.cast(FLOAT32), 256)
+    shift = _repeated(0.125 - 0.25 * lowered.cast(FLOAT32), 256)
     return _scaled(scales, _look_up(_codebooks()["iq1"], points) + shift)
 
 
@@ -176,7 +178,7 @@ def _iq1_s(b: Blocks) -> Tensor:
 
 
 def _iq1_m(b: Blocks) -> Tensor:
-    first, *others = (b.words(48 + 2 * place) >> 12 << 4 * place for place in range(4))
+    first, *others = (b.words(48 + 2 * index) >> 12 << (4 * index) for index in range(4))
     scales = _odd_scales(_as_half(sum(others, first)), _fields(b.words(48, 4), 3, 4))
     high = b.planes(32, 16, 4)
     return _iq1(scales, b.bytes(0, 32) | (high & 7) << 8, high >> 3)
@@ -188,28 +190,28 @@ def _iq4_xs(b: Blocks) -> Tensor:
 
 
 def _tq1_0(b: Blocks) -> Tensor:
-    def digits(start: int, run: int, count: int) -> Tensor:
+    def digits(start: int, group: int, count: int) -> Tensor:
         """A byte is a base-three fraction in fixed point."""
-        powers = ir.constant([[3**place] for place in range(count)], INT32)
-        return _rows((_runs(b.bytes(start, run), run) * powers & 255) * 3 >> 8)
+        powers = ir.constant([[3**index] for index in range(count)], INT32)
+        return _flattened((_in_groups(b.bytes(start, group), group) * powers & 255) * 3 >> 8)
 
-    codes = ir.concat([digits(0, 32, 5), digits(32, 16, 5), digits(48, 4, 4)], 1)
-    return _scaled(b.half(52), codes - 1)
+    quantized = ir.concat([digits(0, 32, 5), digits(32, 16, 5), digits(48, 4, 4)], 1)
+    return _scaled(b.half(52), quantized - 1)
 
 
 def _mxfp4(b: Blocks) -> Tensor:
-    scales = ir.constant([2.0 ** (code - 128) for code in range(256)], FLOAT32)
+    scales = ir.constant([2.0 ** (byte - 128) for byte in range(256)], FLOAT32)
     return _scaled(_look_up(scales, b.bytes(0, 1)), _doubled_float4(b.planes(1, 16, 4, 16)))
 
 
 def _nvfp4(b: Blocks) -> Tensor:
-    def halved_float8(code: int) -> float:
-        exponent, fraction = code >> 3 & 15, code & 7
+    def halved_float8(byte: int) -> float:
+        exponent, fraction = byte >> 3 & 15, byte & 7
         return (
-            0 if code == 127 else (fraction + 8 * (exponent > 0)) * 2.0 ** (max(exponent, 1) - 11)
+            0 if byte == 127 else (fraction + 8 * (exponent > 0)) * 2.0 ** (max(exponent, 1) - 11)
         )
 
-    scales = ir.constant([halved_float8(code) for code in range(256)], FLOAT32)
+    scales = ir.constant([halved_float8(byte) for byte in range(256)], FLOAT32)
     return _scaled(_look_up(scales, b.bytes(0, 4)), _doubled_float4(b.planes(4, 32, 4, 8)))
 
 
@@ -218,44 +220,44 @@ def _q8(start: int, b: Blocks) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Format:
+class BlockFormat:
     values: int
     bytes: int
     decode: Callable[[Blocks], Tensor]
 
 
 FORMATS = {
-    "q1_0": Format(128, 18, lambda b: _scaled(b.half(0), 2 * b.planes(2, 16, 1) - 1)),
-    "q2_0": Format(64, 18, lambda b: _scaled(b.half(0), b.planes(2, 16, 2) - 1)),
-    "q4_0": Format(32, 18, lambda b: _scaled(b.half(0), b.planes(2, 16, 4, 16) - 8)),
-    "q4_1": Format(32, 20, lambda b: _scaled(b.half(0), b.planes(4, 16, 4, 16)) + b.half(2)),
-    "q5_0": Format(32, 22, lambda b: _scaled(b.half(0), _five_bits(b, 2) - 16)),
-    "q5_1": Format(32, 24, lambda b: _scaled(b.half(0), _five_bits(b, 4)) + b.half(2)),
-    "q8_0": Format(32, 34, partial(_q8, 2)),
-    "q8_1": Format(32, 36, partial(_q8, 4)),
-    "q2_k": Format(256, 84, _q2_k),
-    "q3_k": Format(256, 110, _q3_k),
-    "q4_k": Format(256, 144, lambda b: _affine_k(b, b.planes(16, 128, 4, 32))),
-    "q5_k": Format(
+    "q1_0": BlockFormat(128, 18, lambda b: _scaled(b.half(0), 2 * b.planes(2, 16, 1) - 1)),
+    "q2_0": BlockFormat(64, 18, lambda b: _scaled(b.half(0), b.planes(2, 16, 2) - 1)),
+    "q4_0": BlockFormat(32, 18, lambda b: _scaled(b.half(0), b.planes(2, 16, 4, 16) - 8)),
+    "q4_1": BlockFormat(32, 20, lambda b: _scaled(b.half(0), b.planes(4, 16, 4, 16)) + b.half(2)),
+    "q5_0": BlockFormat(32, 22, lambda b: _scaled(b.half(0), _five_bits(b, 2) - 16)),
+    "q5_1": BlockFormat(32, 24, lambda b: _scaled(b.half(0), _five_bits(b, 4)) + b.half(2)),
+    "q8_0": BlockFormat(32, 34, partial(_q8, 2)),
+    "q8_1": BlockFormat(32, 36, partial(_q8, 4)),
+    "q2_k": BlockFormat(256, 84, _q2_k),
+    "q3_k": BlockFormat(256, 110, _q3_k),
+    "q4_k": BlockFormat(256, 144, lambda b: _affine_k(b, b.planes(16, 128, 4, 32))),
+    "q5_k": BlockFormat(
         256, 176, lambda b: _affine_k(b, b.planes(48, 128, 4, 32) | b.planes(16, 32, 1, 32) << 4)
     ),
-    "q6_k": Format(256, 210, _q6_k),
-    "q8_k": Format(
+    "q6_k": BlockFormat(256, 210, _q6_k),
+    "q8_k": BlockFormat(
         256, 292, lambda b: _scaled(b.words(0, size=4).bitcast(FLOAT32), b.signed(4, 256))
     ),
-    "iq1_s": Format(256, 50, _iq1_s),
-    "iq1_m": Format(256, 56, _iq1_m),
-    "iq2_xxs": Format(256, 66, _iq2_xxs),
-    "iq2_xs": Format(256, 74, _iq2_xs),
-    "iq2_s": Format(256, 82, _iq2_s),
-    "iq3_xxs": Format(
+    "iq1_s": BlockFormat(256, 50, _iq1_s),
+    "iq1_m": BlockFormat(256, 56, _iq1_m),
+    "iq2_xxs": BlockFormat(256, 66, _iq2_xxs),
+    "iq2_xs": BlockFormat(256, 74, _iq2_xs),
+    "iq2_s": BlockFormat(256, 82, _iq2_s),
+    "iq3_xxs": BlockFormat(
         256, 98, lambda b: _xxs("iq3_xxs", b, b.bytes(2, 64), b.words(66, 8, size=4), 1 / 4)
     ),
-    "iq3_s": Format(256, 110, _iq3_s),
-    "iq4_nl": Format(32, 18, lambda b: _scaled(b.half(0), _nonlinear(b.planes(2, 16, 4, 16)))),
-    "iq4_xs": Format(256, 136, _iq4_xs),
-    "tq1_0": Format(256, 54, _tq1_0),
-    "tq2_0": Format(256, 66, lambda b: _scaled(b.half(64), b.planes(0, 64, 2, 32) - 1)),
-    "mxfp4": Format(32, 17, _mxfp4),
-    "nvfp4": Format(64, 36, _nvfp4),
+    "iq3_s": BlockFormat(256, 110, _iq3_s),
+    "iq4_nl": BlockFormat(32, 18, lambda b: _scaled(b.half(0), _nonlinear(b.planes(2, 16, 4, 16)))),
+    "iq4_xs": BlockFormat(256, 136, _iq4_xs),
+    "tq1_0": BlockFormat(256, 54, _tq1_0),
+    "tq2_0": BlockFormat(256, 66, lambda b: _scaled(b.half(64), b.planes(0, 64, 2, 32) - 1)),
+    "mxfp4": BlockFormat(32, 17, _mxfp4),
+    "nvfp4": BlockFormat(64, 36, _nvfp4),
 }

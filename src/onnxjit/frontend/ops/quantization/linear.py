@@ -1,4 +1,4 @@
-"""Linear quantization, and products and convolutions of quantized tensors."""
+"""Linear quantization, and matmuls and convolutions of quantized tensors."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from onnxjit.base import dtypes
 from onnxjit.base.dtypes import FLOAT32, FLOAT64, INT32, UINT8
 from onnxjit.base.errors import Fail, InvalidGraph
 from onnxjit.frontend.ops.nn.convolution import kernel_of, with_bias
-from onnxjit.frontend.ops.nn.window_geometry import Placing, Sliding
+from onnxjit.frontend.ops.nn.window_geometry import WindowAttributes, WindowGeometry
 from onnxjit.frontend.registry import op
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.primitives import casts, quantized
@@ -104,10 +104,10 @@ def dequantize_linear(
     return quantized.dequantize(x, scale, zero_point).cast(dtype)
 
 
-def _reach(x: Tensor) -> tuple[Tensor, Tensor]:
+def _extremes(x: Tensor) -> tuple[Tensor, Tensor]:
     """How far `x` goes below zero and above it, from one pass over its rows."""
-    # The bits of positive floats order as integers do, which compare faster. With one sign or the
-    # other, a NaN is the largest.
+    # The bits of positive floats order as integers do, which compare faster. So take the integer
+    # maximum of -x and of x, as two rows. A NaN is the largest in one of them.
     signs = ir.constant([[INT32.lowest], [0]], INT32)
     twice = (x.unsqueeze(-2) if x.rank else x).broadcast((*x.shape[:-1], 2, *(x.shape[-1:] or [1])))
     by_row = (twice.bitcast(INT32) ^ signs).max(-1)
@@ -117,26 +117,26 @@ def _reach(x: Tensor) -> tuple[Tensor, Tensor]:
 
 @op("DynamicQuantizeLinear", since=11)
 def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    below, above = _reach(x)
+    below, above = _extremes(x)
     scale = ir.where(ir.equal(below + above, 0), 1, (below + above) / 255)
     zero_point = quantized.quantize(below, scale, ir.constant(0, UINT8))
     return quantized.quantize(x, scale, zero_point), scale, zero_point
 
 
-def _per_line(parameter: Tensor, x: Tensor, depth_axis: int) -> Tensor:
+def _per_line(parameter: Tensor, x: Tensor, k_axis: int) -> Tensor:
     if _is_single(parameter):
         return parameter.reshape(())
     if x.rank < 2:
         raise Fail(f"the scale or zero point {parameter} of the vector {x} must be one value")
     shape = list(x.shape)
-    shape[depth_axis] = 1
-    laid_out = parameter.unsqueeze(depth_axis) if parameter.rank == 1 else parameter
-    laid_out.broadcast(shape)
+    shape[k_axis] = 1
+    laid_out = parameter.unsqueeze(k_axis) if parameter.rank == 1 else parameter
+    laid_out.broadcast(shape)  # Only to check that it fits.
     return laid_out
 
 
 def per_row(parameter: Tensor, a: Tensor) -> Tensor:
-    """Lay out a scale or zero point of the left factor of a product."""
+    """Lay out a scale or zero point of the left operand of a matmul."""
     return _per_line(parameter, a, -1)
 
 
@@ -153,7 +153,7 @@ def matmul_integer(
     return quantized.integer_matmul(a, a_zero, b, b_zero)
 
 
-def product_scale(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
+def matmul_scale(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
     """What one unit of the integer product `a @ b` stands for."""
     scale = per_row(a_scale, a) * per_column(b_scale, b)
     if scale.rank and 1 in (a.rank, b.rank):
@@ -174,11 +174,11 @@ def qlinear_matmul(
 ) -> Tensor:
     if a.dtype.is_float or b.dtype.is_float:
         left = a.cast(FLOAT32) - per_row(a_zero, a).cast(FLOAT32)
-        total = left @ (b.cast(FLOAT32) - per_column(b_zero, b).cast(FLOAT32))
+        accumulators = left @ (b.cast(FLOAT32) - per_column(b_zero, b).cast(FLOAT32))
     else:
-        total = matmul_integer(a, b, a_zero, b_zero).cast(FLOAT32)
-    factor = product_scale(a, a_scale, b, b_scale) / per_tensor(y_scale)
-    return _narrowed(total * factor, per_tensor(y_zero))
+        accumulators = matmul_integer(a, b, a_zero, b_zero).cast(FLOAT32)
+    factor = matmul_scale(a, a_scale, b, b_scale) / per_tensor(y_scale)
+    return _narrowed(accumulators * factor, per_tensor(y_zero))
 
 
 @op("ConvInteger", since=10)
@@ -190,18 +190,18 @@ def conv_integer(
     *,
     group: int = 1,
     kernel_shape: Sequence[int] = (),
-    **placing: Unpack[Placing],
+    **attributes: Unpack[WindowAttributes],
 ) -> Tensor:
     kernel = kernel_of(weights, kernel_shape)
-    sliding = Sliding.over(x, kernel, **placing)
+    window = WindowGeometry.over(x, kernel, **attributes)
     return quantized.integer_convolution(
         x,
         None if x_zero is None else per_tensor(x_zero),
         weights,
         weight_zero,
-        strides=sliding.strides,
-        dilations=sliding.dilations,
-        pads=sliding.pads,
+        strides=window.strides,
+        dilations=window.dilations,
+        pads=window.pads,
         groups=group,
     )
 
@@ -222,17 +222,17 @@ def qlinear_conv(
     channels_last: int = 0,
     group: int = 1,
     kernel_shape: Sequence[int] = (),
-    **placing: Unpack[Placing],
+    **attributes: Unpack[WindowAttributes],
 ) -> Tensor:
-    total = conv_integer(
+    accumulators = conv_integer(
         x.move_axis(-1, 1) if channels_last else x,
         weights,
         x_zero,
         weight_zero,
         group=group,
         kernel_shape=kernel_shape,
-        **placing,
+        **attributes,
     )
-    factor = per_tensor(x_scale) * per_slice(weight_scale, total, 1) / per_tensor(y_scale)
-    y = quantized.saturate(with_bias(total, bias).cast(FLOAT32) * factor, per_tensor(y_zero))
+    factor = per_tensor(x_scale) * per_slice(weight_scale, accumulators, 1) / per_tensor(y_scale)
+    y = quantized.saturate(with_bias(accumulators, bias).cast(FLOAT32) * factor, per_tensor(y_zero))
     return y.move_axis(1, -1) if channels_last else y

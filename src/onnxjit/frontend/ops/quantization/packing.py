@@ -1,4 +1,4 @@
-"""Operators on codes that are packed into bytes or words."""
+"""Operators on quantized values that are packed into bytes or words."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class Grouping:
         self.radix, self.size = radix, size
         self.width = (radix**size - 1).bit_length()
         self.dtype = UINT32 if self.width <= 32 else UINT64
-        self.powers = ir.constant([radix**place for place in range(size)], self.dtype)
+        self.powers = ir.constant([radix**index for index in range(size)], self.dtype)
 
     def word_count(self, count: Dim, word: DType) -> Dim:
         return dims.ceildiv(dims.ceildiv(count, self.size) * self.width, word.bits)
@@ -76,8 +76,8 @@ def _recut(x: Tensor, old: int, new: int, count: Dim, dtype: DType) -> Tensor:
     starts = ir.arange(period // new) * new
     result = ir.full((*x.shape[:-1], period // new), 0, wide)
     for piece in range(-(-(new + old - math.gcd(old, new)) // old)):
-        places = starts / old + piece
-        part, shift = ir.take(x, places, -1).cast(wide), places * old - starts
+        positions = starts / old + piece
+        part, shift = ir.take(x, positions, -1).cast(wide), positions * old - starts
         part = part << ir.maximum(shift, 0).cast(wide) >> ir.maximum(-shift, 0).cast(wide)
         result |= part
     result &= (1 << new) - 1
@@ -122,10 +122,10 @@ def unpack(
     group, length = Grouping(bits, radix, group_size), count.dim()
     words = x.move_axis(axis, -1)
     if length < 0 or not dims.same(words.shape[-1], group.word_count(length, x.dtype)):
-        raise InvalidArgument(f"axis {axis} of {x} does not hold {dims.hint(length)} codes")
+        raise InvalidArgument(f"axis {axis} of {x} does not hold {dims.hint(length)} values")
     groups = dims.ceildiv(length, group.size)
-    codes = _recut(words, x.dtype.bits, group.width, groups, group.dtype)
+    values = _recut(words, x.dtype.bits, group.width, groups, group.dtype)
     if group.size > 1:
-        digits = ir.remainder(codes.unsqueeze(-1) / group.powers, group.radix)
-        codes = digits.reshape((*words.shape[:-1], groups * group.size)).slice(-1, 0, length)
-    return codes.cast(UINT8).move_axis(-1, axis)
+        digits = ir.remainder(values.unsqueeze(-1) / group.powers, group.radix)
+        values = digits.reshape((*words.shape[:-1], groups * group.size)).slice(-1, 0, length)
+    return values.cast(UINT8).move_axis(-1, axis)

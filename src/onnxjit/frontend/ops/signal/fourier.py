@@ -1,6 +1,6 @@
 """Fourier transforms.
 
-A short transform is one matrix product. A long one is split into short ones (Cooley and Tukey),
+A short transform is one matmul. A long one is split into short ones (Cooley and Tukey),
 and if its length has no small factor, or varies, it becomes a convolution of a power of two
 (Bluestein). Inside, a signal is [rows, parts, length], where the parts are real and imaginary.
 """
@@ -19,8 +19,8 @@ from onnxjit.frontend.registry import op
 from onnxjit.ir import Dim, Tensor, dims
 
 _MAX_BUTTERFLIES = 12
-_LONGEST_DIRECT = 128
-_LARGEST_RADIX = 32
+_MAX_DIRECT_LENGTH = 128
+_MAX_RADIX = 32
 FORWARD, INVERSE = -1, 1
 
 
@@ -50,13 +50,13 @@ def _matrix(length: Dim, bins: Dim, parts: Dim, sign: int, dtype: DType) -> Tens
 
 def _transform(z: Tensor, sign: int) -> Tensor:
     rows, parts, length = z.shape
-    if length <= (2 * _LARGEST_RADIX if isinstance(length, int) else _LONGEST_DIRECT):
+    if length <= (2 * _MAX_RADIX if isinstance(length, int) else _MAX_DIRECT_LENGTH):
         matrix = _matrix(length, length, parts, sign, z.dtype).reshape((parts * length, 2 * length))
         return (z.reshape((rows, parts * length)) @ matrix).reshape((rows, 2, length))
-    radices = [radix for radix in range(2, _LONGEST_DIRECT + 1) if length % radix == 0]
+    radices = [radix for radix in range(2, _MAX_DIRECT_LENGTH + 1) if length % radix == 0]
     if not radices or not isinstance(length, int):
         return _by_convolution(z, sign)
-    best = min(_LARGEST_RADIX, math.isqrt(dims.hint(length)))
+    best = min(_MAX_RADIX, math.isqrt(dims.hint(length)))
     radix = max((each for each in radices if each <= best), default=radices[0])
     rest = length // radix
     matrix = _matrix(radix, radix, parts, sign, z.dtype).permute((3, 2, 0, 1))
@@ -109,7 +109,7 @@ def fourier(signal: Tensor, sign: int, *, onesided: bool) -> Tensor:
     if parts == 2 and isinstance(length, int) and length <= _MAX_BUTTERFLIES:
         result = _by_butterflies(planar, sign).slice(2, 0, bins).transposed
     # A one-sided real transform needs a quarter of the matrix, so it stays direct for longer.
-    elif length <= _LONGEST_DIRECT * (4 if onesided and isinstance(length, int) else 1):
+    elif length <= _MAX_DIRECT_LENGTH * (4 if onesided and isinstance(length, int) else 1):
         matrix = _matrix(length, bins, parts, sign, signal.dtype).permute((1, 0, 3, 2))
         result = signal.reshape((rows, length * parts)) @ matrix.reshape((length * parts, bins * 2))
     else:

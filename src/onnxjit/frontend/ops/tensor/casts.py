@@ -98,9 +98,8 @@ def _parse_all(texts: Array, wide: DType) -> Array:
     try:
         return texts.astype(wide.numpy)
     except (OverflowError, ValueError):
-        return np.array([_parse(text, wide) for text in texts.flat], wide.numpy).reshape(
-            texts.shape
-        )
+        numbers = [_parse(text, wide) for text in texts.flat]
+        return np.array(numbers, wide.numpy).reshape(texts.shape)
 
 
 def _parse(text: str, wide: DType) -> float:
@@ -123,5 +122,5 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
     if dtype is STRING or dtype.bits != x.dtype.bits:
         raise InvalidGraph(f"cannot read the {x.dtype.bits} bits of {x.dtype} as {dtype}")
     if dtype.bits < 8:  # The spare bits of the byte mean nothing to one type, and may to another.
-        x = x.bitcast(UINT8) & (1 << dtype.bits) - 1
+        x = x.bitcast(UINT8) & ((1 << dtype.bits) - 1)
     return x.bitcast(dtype)

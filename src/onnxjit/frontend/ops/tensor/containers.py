@@ -34,12 +34,12 @@ class _Prefix(Sequence[Array]):
         return itertools.islice(self.shared, self.length)
 
 
-def _place(position: Array | None, length: int, last: int) -> int:
+def _resolve_position(position: Array | None, length: int, last: int) -> int:
     """Resolve a position, which may be at most `last` and is `last` by default."""
-    place = last if position is None else single(position, "the position")
-    if not -length <= place <= last or last < 0:
-        raise InvalidArgument(f"position {place} is outside a sequence of {length} tensors")
-    return place + length if place < 0 else place
+    index = last if position is None else single(position, "the position")
+    if not -length <= index <= last or last < 0:
+        raise InvalidArgument(f"position {index} is outside a sequence of {length} tensors")
+    return index + length if index < 0 else index
 
 
 def check_alike(tensors: Sequence[Array]) -> None:
@@ -72,7 +72,7 @@ def sequence_length(sequence: Sequence[Array]) -> Array:
 
 @host_op("SequenceAt", since=11)
 def sequence_at(sequence: Sequence[Array], position: Array) -> Array:
-    return sequence[_place(position, len(sequence), len(sequence) - 1)]
+    return sequence[_resolve_position(position, len(sequence), len(sequence) - 1)]
 
 
 @host_op("SequenceInsert", since=11)
@@ -80,21 +80,21 @@ def sequence_insert(
     sequence: Sequence[Array], tensor: Array, position: Array | None = None
 ) -> Sequence[Array]:
     length = len(sequence)
-    place = _place(position, length, length)
+    index = _resolve_position(position, length, length)
     if length and sequence[0].dtype != tensor.dtype:
         check_alike([sequence[0], tensor])
-    if type(sequence) is _Prefix and place == len(sequence.shared):
+    if type(sequence) is _Prefix and index == len(sequence.shared):
         shared = sequence.shared
     else:
         shared = list(sequence)
-    shared.insert(place, tensor)
+    shared.insert(index, tensor)
     return _Prefix(shared, length + 1)
 
 
 @host_op("SequenceErase", since=11)
 def sequence_erase(sequence: Sequence[Array], position: Array | None = None) -> list[Array]:
     kept = list(sequence)
-    del kept[_place(position, len(kept), len(kept) - 1)]
+    del kept[_resolve_position(position, len(kept), len(kept) - 1)]
     return kept
 
 

@@ -22,7 +22,7 @@ _INDEX_ARITHMETIC: dict[Primitive, Callable[[Dim, Dim], Dim]] = {
     elementwise.SUBTRACT: operator.sub,
     elementwise.MULTIPLY: operator.mul,
 }
-_DEEPEST_ARITHMETIC = 4
+_MAX_ARITHMETIC_DEPTH = 4
 
 
 @op("Gather", widen=False)
@@ -65,7 +65,7 @@ def checked_positions(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 def _as_strided_position(indices: Tensor, size: Dim) -> Dim | None:
     """An expression for evenly spaced indices that are in range, which a view can read."""
-    position = _as_expression(indices, _DEEPEST_ARITHMETIC)
+    position = _as_expression(indices, _MAX_ARITHMETIC_DEPTH)
     if position is None:
         return None
     low = high = leaves.at_index(position, (0,) * indices.rank)
@@ -101,7 +101,7 @@ def _as_expression(indices: Tensor, depth: int) -> Dim | None:
 
 
 def _within_one_piece(x: Tensor) -> Tensor | None:
-    """For a view at one place along a concatenation's axis, the same view of the piece there."""
+    """For a view at one position along a concatenation's axis, the same view of the piece there."""
     if x.op is not views.VIEW or x.inputs[0].op is not views.CONCAT:
         return None
     [joined], source = x.inputs, list(x.attrs["source"])

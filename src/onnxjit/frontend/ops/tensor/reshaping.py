@@ -29,7 +29,7 @@ def reshape_by_attribute(
 
 
 def _reshape(x: Tensor, wanted: Sequence[Dim], *, copy_zeros: bool) -> Tensor:
-    def refusal(reason: str) -> Fail:
+    def failure(reason: str) -> Fail:
         return Fail(f"cannot reshape {x} to {list(hints(wanted))}: {reason}")
 
     shape = list(wanted)
@@ -37,14 +37,14 @@ def _reshape(x: Tensor, wanted: Sequence[Dim], *, copy_zeros: bool) -> Tensor:
         # A size that is this very axis means the same whether or not it is 0, and needs no guard.
         if copy_zeros and (size,) != x.shape[axis : axis + 1] and not size:
             if axis >= x.rank:
-                raise refusal(f"there is no axis {axis} for the 0 to copy")
+                raise failure(f"there is no axis {axis} for the 0 to copy")
             shape[axis] = x.shape[axis]
     inferred = [axis for axis, size in enumerate(shape) if size < 0]
     if not inferred:
         return x.reshape(shape)
     axis = inferred[0]
     if len(inferred) > 1 or not same(shape[axis], -1):
-        raise refusal("the only negative size allowed is a single -1")
+        raise failure("the only negative size allowed is a single -1")
     # Cancelling equal sizes keeps the quotient a polynomial, and defined for an empty batch.
     left, others = list(x.shape), []
     for size in shape[:axis] + shape[axis + 1 :]:
@@ -54,7 +54,7 @@ def _reshape(x: Tensor, wanted: Sequence[Dim], *, copy_zeros: bool) -> Tensor:
             others.append(size)
     total, known = product(left), product(others)
     if not known or total % known:
-        raise refusal("no size fits in place of the -1")
+        raise failure("no size fits in place of the -1")
     shape[axis] = total // known
     return x.reshape(shape)
 

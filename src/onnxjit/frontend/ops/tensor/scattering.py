@@ -16,7 +16,7 @@ from onnxjit.ir import Dim, Tensor, dims
 from onnxjit.ir.dims import product, same
 from onnxjit.ir.primitives.views import hints
 
-Target = Callable[..., Sequence[Dim | Tensor]]
+TargetIndex = Callable[..., Sequence[Dim | Tensor]]
 
 # Each reduction's way to combine elements, and the version that introduced it.
 _REDUCTIONS = {
@@ -65,7 +65,9 @@ def scatter_nd(
     return _scatter(x, updates, lambda *i: (*positions, *i[indices.rank - 1 :]), reduction, version)
 
 
-def _scatter(x: Tensor, updates: Tensor, target: Target, reduction: str, version: int) -> Tensor:
+def _scatter(
+    x: Tensor, updates: Tensor, target: TargetIndex, reduction: str, version: int
+) -> Tensor:
     if reduction == "none":
         return ir.scatter(x, updates, target)
     known = [name for name, (_, since) in _REDUCTIONS.items() if since <= version]
@@ -80,7 +82,7 @@ def _scatter(x: Tensor, updates: Tensor, target: Target, reduction: str, version
     return ir.scatter(x.cast(working), updates.cast(working), target, combine).cast(x.dtype)
 
 
-def _scatter_mean(x: Tensor, updates: Tensor, target: Target) -> Tensor:
+def _scatter_mean(x: Tensor, updates: Tensor, target: TargetIndex) -> Tensor:
     if x.dtype is BOOL or x.dtype.kind in (Kind.STRING, Kind.COMPLEX):
         raise InvalidGraph(f'the reduction "mean" does not take {x.dtype}')
 
@@ -174,11 +176,8 @@ def columns_to_image(
 ) -> Tensor:
     image, block = read_sizes(image_shape), read_sizes(block_shape)
     rank = len(image)
-    dilations, strides, pads = (
-        dilations or [1] * rank,
-        strides or [1] * rank,
-        pads or [0] * 2 * rank,
-    )
+    dilations, strides = dilations or [1] * rank, strides or [1] * rank
+    pads = pads or [0] * 2 * rank
     if not len(block) == len(dilations) == len(strides) == len(pads) / 2 == rank:
         raise InvalidArgument(f"block_shape, dilations, pads and strides must cover {rank} axes")
     if any(each < 1 for each in (*block, *dilations, *strides)) or min(pads, default=0) < 0:
@@ -193,10 +192,10 @@ def columns_to_image(
         raise InvalidArgument(f"the image holds {list(hints(counts))} blocks, unlike {x}")
 
     def target(*index: Dim) -> Sequence[Dim]:
-        places, starts = index[2 : 2 + rank], index[2 + rank :]
+        taps, starts = index[2 : 2 + rank], index[2 + rank :]
         return (
             *index[:2],
-            *(starts[a] * strides[a] + places[a] * dilations[a] for a in range(rank)),
+            *(starts[a] * strides[a] + taps[a] * dilations[a] for a in range(rank)),
         )
 
     summed = ir.scatter(blank, x.reshape((*planes, *block, *counts)), target, "add")

@@ -66,9 +66,9 @@ def _unique_by_hashing(x: Array, in_order: int, output_count: int) -> tuple[Arra
         return (values,)
     ranks = {item: rank for rank, item in enumerate(distinct)}
     inverse, first, counts = [ranks[item] for item in items], [0] * len(ranks), [0] * len(ranks)
-    for place in reversed(range(len(items))):
-        first[inverse[place]] = place
-        counts[inverse[place]] += 1
+    for position in reversed(range(len(items))):
+        first[inverse[position]] = position
+        counts[inverse[position]] += 1
     return values, *[np.array(each, np.int64) for each in (first, inverse, counts)]
 
 

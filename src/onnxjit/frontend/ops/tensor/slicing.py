@@ -219,7 +219,7 @@ def _extend(x: Tensor, axis: int, width: tuple[Dim, Dim], mode: str) -> Tensor:
 
     if axis < x.rank - 1:
         return span(-before, before + size + after)
-    # Vectors run along the last axis, and a bent index would make each of them a gather.
+    # Vectors run along the last axis, and a non-linear index would make each of them a gather.
     return ir.concat([span(-before, before), x, span(size, after)], axis)
 
 

@@ -42,9 +42,9 @@ class _Trie:
 
     def descend(self, nodes: Array, tokens: Array) -> Array:
         edges = nodes * len(self.tokens) + tokens
-        places = self._edges.searchsorted(edges)
+        positions = self._edges.searchsorted(edges)
         return np.where(
-            (self._edges[places] == edges) & (tokens >= 0), self._children[places], _NONE
+            (self._edges[positions] == edges) & (tokens >= 0), self._children[positions], _NONE
         )
 
 
@@ -53,7 +53,7 @@ def _split_pool(pool: list[Any], starts: Sequence[int]) -> list[list[Any]]:
     for length, (start, end) in enumerate(pairwise([*starts, len(pool)]), 1):
         if not 0 <= start <= end <= len(pool) or (end - start) % length:
             raise InvalidGraph(f"ngram_counts {list(starts)} do not fit a pool of {len(pool)}")
-        grams += [pool[place : place + length] for place in range(start, end, length)]
+        grams += [pool[position : position + length] for position in range(start, end, length)]
     return grams
 
 
@@ -97,7 +97,7 @@ class TfIdfVectorizer:
         tokens, length = np.fromiter(numbers, np.int64, x.size), x.shape[-1] if x.ndim else 1
         result = np.zeros((*x.shape[:-1], self._width), np.float32)
         flat, hits = result.reshape(-1), []
-        for starts, nodes in self._walk(tokens, length):
+        for starts, nodes in self._traverse(tokens, length):
             grams = self._trie.gram_at[nodes]
             starts, grams = starts[grams != _NONE], grams[grams != _NONE]
             hits.append((starts // length * self._width + self._columns[grams], grams))
@@ -106,11 +106,11 @@ class TfIdfVectorizer:
             else:
                 np.add.at(flat, hits[-1][0], np.float32(1))
         if self._mode == "TFIDF" and hits:
-            places, grams = map(np.concatenate, zip(*hits, strict=True))
-            flat[places] *= self._weights[grams]
+            positions, grams = map(np.concatenate, zip(*hits, strict=True))
+            flat[positions] *= self._weights[grams]
         return result
 
-    def _walk(self, tokens: Array, length: int) -> Iterator[tuple[Array, Array]]:
+    def _traverse(self, tokens: Array, length: int) -> Iterator[tuple[Array, Array]]:
         """Yield where the prefixes of each wanted length start, and their nodes in the trie."""
         known = (tokens != _NONE).nonzero()[0]
         if self._shortest == 1:

@@ -94,7 +94,7 @@ class Tokenizer:
 
 
 def _rotate(x: Tensor, count: int) -> Tensor:
-    return x << count | x >> 32 - count
+    return (x << count) | (x >> (32 - count))
 
 
 @contrib("MurmurHash3", widen=False)
@@ -108,11 +108,12 @@ def murmur_hash(x: Tensor, *, seed: int = 0, positive: int = 1) -> Tensor:
         words = [(x.bitcast(UINT64) >> shift).cast(UINT32) for shift in (0, 32)]
     state = ir.constant(seed % (1 << 32), UINT32)
     for word in words:
-        state = _rotate(state ^ _rotate(word * 0xCC9E2D51, 15) * 0x1B873593, 13) * 5 + 0xE6546B64
+        scrambled = _rotate(word * 0xCC9E2D51, 15) * 0x1B873593
+        state = _rotate(state ^ scrambled, 13) * 5 + 0xE6546B64
     state ^= x.dtype.itemsize
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        state = (state ^ state >> shift) * factor
-    return (state ^ state >> 16).bitcast(UINT32 if positive else INT32)
+        state = (state ^ (state >> shift)) * factor
+    return (state ^ (state >> 16)).bitcast(UINT32 if positive else INT32)
 
 
 @host_op("MurmurHash3", domain=DOMAIN)
@@ -120,9 +121,8 @@ def murmur_hash_text(x: Array, *, seed: int = 0, positive: int = 1) -> Array:
     import mmh3
 
     if isinstance(x, np.ndarray) and not x.dtype.hasobject:
-        return evaluate([murmur_hash(ir.constant(x, key=object()), seed=seed, positive=positive)])[
-            0
-        ]
+        hashed = murmur_hash(ir.constant(x, key=object()), seed=seed, positive=positive)
+        return evaluate([hashed])[0]
     texts = strings(x).ravel().tolist()
     "".join(texts).encode()  # mmh3 encodes each text itself, but does not check that it can.
     hashes = np.fromiter(map(mmh3.hash, texts, repeat(seed % (1 << 32))), np.int32, x.size)

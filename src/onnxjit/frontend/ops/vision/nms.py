@@ -42,13 +42,13 @@ def non_max_suppression(
     _, classes, count = scores.shape
     limit = _scalar("max_output_boxes_per_class", max_output_boxes_per_class, INT64)
     room = dims.minimum(count, min(max(limit.item(), 0), 1 << 40)) if limit.foldable else count
-    most_overlap = _scalar("iou_threshold", iou_threshold, FLOAT32)
-    limit = ir.require(limit, (most_overlap >= 0) & (most_overlap <= 1), _OVERLAP_IN_RANGE)
+    max_overlap = _scalar("iou_threshold", iou_threshold, FLOAT32)
+    limit = ir.require(limit, (max_overlap >= 0) & (max_overlap <= 1), _OVERLAP_IN_RANGE)
     eligible = ir.full(scores.shape, True, BOOL)
     if score_threshold is not None:
         eligible = scores > _scalar("score_threshold", score_threshold, FLOAT32)
     corners = _corners(boxes.broadcast(shape), center_point_box)
-    picks = suppress(corners, scores, eligible, limit, most_overlap, room)
+    picks = suppress(corners, scores, eligible, limit, max_overlap, room)
     return [picks, picks.at(0, 0), ir.from_dims([classes * count, count])]
 
 

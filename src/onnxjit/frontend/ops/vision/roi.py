@@ -28,7 +28,7 @@ from onnxjit.ir import Tensor
 from onnxjit.ir.primitives import views
 
 # Reads the region's image at row-major offsets.
-Reader = Callable[[Tensor], Tensor]
+PixelReader = Callable[[Tensor], Tensor]
 
 _MAX_SAMPLES = 1 << 12
 _IMAGE_IN_BATCH = ir.Check(InvalidArgument, "the image {value} is outside a batch of {limit}")
@@ -39,7 +39,7 @@ def _pool_regions(
     x: Tensor,
     images: Tensor,
     bins: Sequence[int],
-    pool: Callable[[Tensor, Reader], Tensor],
+    pool: Callable[[Tensor, PixelReader], Tensor],
 ) -> Tensor:
     """Call `pool(number of the region, reader)` for each region, and stack the results."""
     batch, channels, height, width = x.shape
@@ -118,7 +118,7 @@ def roi_align(
         counts = ir.require(counts, counts <= _MAX_SAMPLES, _FEW_SAMPLES, _MAX_SAMPLES)
         counts = ir.where(is_inside(counts, _MAX_SAMPLES + 1), counts, 0)
 
-    def pool(number: Tensor, read: Reader) -> Tensor:
+    def pool(number: Tensor, read: PixelReader) -> Tensor:
         start, step, count = (
             [ir.take(each.at(1, axis), number, 0) for axis in range(2)]
             for each in (starts, steps, counts)
@@ -126,11 +126,11 @@ def roi_align(
 
         def taps(axis: int, sample: Tensor) -> list[Tap]:
             within = (sample.cast(x.dtype) + 0.5) * step[axis] / count[axis].cast(x.dtype)
-            place = start[axis] + _bin_numbers(bins, axis).cast(x.dtype) * step[axis] + within
-            near = (place >= -1) & (place <= sizes[axis])
+            coordinate = start[axis] + _bin_numbers(bins, axis).cast(x.dtype) * step[axis] + within
+            near = (coordinate >= -1) & (coordinate <= sizes[axis])
             return [
                 Tap(ir.where(near, ir.minimum(position, sizes[axis] - 1), -1), weight)
-                for position, weight in taps_around(ir.clip(place, 0, sizes[axis] - 1), LINEAR)
+                for position, weight in taps_around(ir.clip(coordinate, 0, sizes[axis] - 1), LINEAR)
             ]
 
         def add(result: Tensor, point: Sequence[Tensor]) -> Tensor:
@@ -152,7 +152,7 @@ def max_roi_pool(
     scaled = ir.clip(rois * spatial_scale, -(2.0**30), 2.0**30)
     rounded = ir.where(scaled < 0, ir.ceil(scaled - 0.5), ir.floor(scaled + 0.5)).cast(INT64)
 
-    def pool(number: Tensor, read: Reader) -> Tensor:
+    def pool(number: Tensor, read: PixelReader) -> Tensor:
         box = ir.take(rounded, number, 0)
 
         def bounds(axis: int) -> tuple[Tensor, Tensor]:

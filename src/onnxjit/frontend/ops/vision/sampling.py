@@ -9,7 +9,7 @@ from onnxjit.base.dtypes import INT64
 from onnxjit.base.errors import Fail, InvalidArgument
 from onnxjit.frontend.ops.nn.convolution import kernel_of, with_bias
 from onnxjit.frontend.ops.nn.normalization import wide
-from onnxjit.frontend.ops.nn.window_geometry import Sliding, fitted
+from onnxjit.frontend.ops.nn.window_geometry import WindowGeometry, fitted
 from onnxjit.frontend.ops.tensor.generators import zero_of
 from onnxjit.frontend.ops.vision.interpolation import (
     LINEAR,
@@ -137,13 +137,13 @@ def deform_conv(
     strides: Sequence[int] = (),
 ) -> Tensor:
     kernel = kernel_of(weights, kernel_shape)
-    sliding = Sliding.over(x, kernel, dilations=dilations, pads=pads, strides=strides)
+    window = WindowGeometry.over(x, kernel, dilations=dilations, pads=pads, strides=strides)
     batch, channels, *sizes = x.shape
     if offset_group < 1 or not dims.same(channels % offset_group, 0):
         raise Fail(f"cannot split the channels of {x} into {offset_group} offset groups")
     rank, taps, share = len(sizes), dims.product(kernel), channels // offset_group
-    positions = sliding.windows(x, 0).shape[2 : 2 + rank]
-    # Channels come last, so that one sample is a run of neighbouring elements.
+    positions = window.windows(x, 0).shape[2 : 2 + rank]
+    # Channels come last, so that one sample is contiguous.
     points = (batch, *positions, offset_group, taps, 1)
 
     def by_point(name: str, values: Tensor, count: int) -> Tensor:
@@ -152,8 +152,8 @@ def deform_conv(
 
     def coordinate(axis: int) -> Tensor:
         def regular(*index: Dim) -> Dim:
-            place = views.split_index(index[-2], kernel)[axis] * sliding.dilations[axis]
-            return index[1 + axis] * sliding.strides[axis] + place - sliding.pads[axis][0]
+            within = views.split_index(index[-2], kernel)[axis] * window.dilations[axis]
+            return index[1 + axis] * window.strides[axis] + within - window.pads[axis][0]
 
         shift = by_point("offset", offsets, rank).slice(-1, axis, 1)
         return ir.from_index(points, regular).cast(x.dtype) + shift
