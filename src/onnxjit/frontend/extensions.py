@@ -35,9 +35,10 @@ class Provider(ABC):
     """A back end beside the CPU's. It gets the nodes that it declares, traced into regions."""
 
     name: str
-    # By domain and name: the opsets in which the operator's meaning changed, as far as this
-    # provider implements them. Softmax has 1, 11 and 13.
+    """What a session's `providers` call it."""
     operators: Mapping[tuple[str, str], Collection[int]]
+    """By domain and name: the opsets in which the operator's meaning changed, as far as this
+    provider implements them. Softmax has 1, 11 and 13."""
 
     def configure(self, options: Mapping[str, str]) -> Provider:
         """The provider for a session that gives these options."""
@@ -90,7 +91,12 @@ class Placement:
     """Where a node runs, and why."""
 
     node: str
+    """The node's name, or that of its first output if it has none."""
     op_type: str
+    """Its operator, such as "Conv"."""
     provider: str
+    """The name of the provider that runs it."""
     mode: Literal["compiled", "host", "constant", "unused"]
+    """Whether it runs as generated code, runs in Python, is computed once, or is never needed."""
     reason: str = ""
+    """Why it is placed so, such as why a preferred provider declined it. It may be empty."""
