@@ -5,9 +5,9 @@ at a time, so each call runs twice: with every buffer against the guard before i
 one after it. Inputs and weights are read-only. The rest start with other bytes in each run, so a
 result that depends on unwritten memory differs between the two.
 
-The real launcher still runs the plan. A step added before the others moves the buffers by changing
-their cells, and one added after them copies the outputs back. Each part of a batch that runs in
-parts passes through both, so it has buffers and guards of its own.
+The real launcher still runs the plan. A command added before the others moves the buffers by
+changing their argument slots, and one added after them copies the outputs back. Each micro-batch
+passes through both, so it has buffers and guards of its own.
 """
 
 import ctypes
@@ -24,7 +24,7 @@ from unittest import mock
 import numpy as np
 
 from onnxjit.base.dtypes import INT64
-from onnxjit.runtime import memory, native
+from onnxjit.runtime import abi, memory
 from onnxjit.runtime.abi import COMMAND_FIELDS, WORKER_SLOT_BYTES, CallContext, Opcode, PlanHeader
 from onnxjit.runtime.linker import Linker
 from onnxjit.runtime.plan import Control, Launch
@@ -55,7 +55,7 @@ def guard_pages():
     link, share = Linker.link, plan_builder.share_scratch
 
     def share_nothing(*arguments):
-        return [[buffer] for slot in share(*arguments) for buffer in slot]
+        return [[buffer] for block in share(*arguments) for buffer in block]
 
     with ExitStack() as stack:
         enter = stack.enter_context
@@ -107,17 +107,17 @@ def _thread_memory(phase, dtype, count):
     return (phase._memory + 2 * PAGE + number * _PIECE_BYTES + slack).cast(dtype)
 
 
-class _Seats:
-    """For each thread: its seat at the end of a page, a page for the side, then the pieces."""
+class _WorkerSlots:
+    """For each thread: a page that ends with its slot, a page for the side, then the pieces."""
 
     STRIDE = 3 * PAGE + _PIECES * _PIECE_BYTES
 
     def __init__(self, count):
         self.count, self._block = count, _reserve(count * self.STRIDE)
         self._sides, self._pieces = [], []
-        for seat in self._block.reshape(count, -1):
-            self._sides.append(_allow(seat[: 2 * PAGE])[PAGE:].view(np.int64))
-            pieces = seat[3 * PAGE :].reshape(_PIECES, -1)
+        for area in self._block.reshape(count, -1):
+            self._sides.append(_allow(area[: 2 * PAGE])[PAGE:].view(np.int64))
+            pieces = area[3 * PAGE :].reshape(_PIECES, -1)
             self._pieces += [_allow(piece[:-PAGE]) for piece in pieces]
 
     def install(self, context, side):
@@ -125,60 +125,63 @@ class _Seats:
             word[0] = side
         for piece in self._pieces:
             (piece[-_FILLED_BYTES:] if side else piece[:_FILLED_BYTES])[:] = _FILLERS[side]
-        context[CallContext.SEATS] = memory.address(self._block) + PAGE - WORKER_SLOT_BYTES
-        context[CallContext.SEAT_STRIDE], context[CallContext.THREADS] = self.STRIDE, self.count
+        context[CallContext.WORKER_SLOTS] = memory.address(self._block) + PAGE - WORKER_SLOT_BYTES
+        context[CallContext.WORKER_SLOT_STRIDE], context[CallContext.THREADS] = (
+            self.STRIDE,
+            self.count,
+        )
 
 
 class _Run:
     """One run of a plan, with its buffers against the guards on one side."""
 
-    def __init__(self, plan, sizes_function, side):
-        self.plan, self.sizes_function, self.side = plan, sizes_function, side
+    def __init__(self, plan, size_function, side):
+        self.plan, self.size_function, self.side = plan, size_function, side
         self.root = self.error = None
-        # By the address of a context. Each thread that runs parts has one.
+        # By the address of a context. Each thread that runs micro-batches has one.
         self._buffers, self._outputs = {}, {}
         self._numbers = defaultdict(itertools.count().__next__)
-        self._kept_seats = vars(_local).setdefault("seats", {})
+        self._kept_slots = vars(_local).setdefault("worker_slots", {})
 
-    def _seats(self, address, count):
-        if (key := (self._numbers[address], count)) not in self._kept_seats:
-            self._kept_seats[key] = _Seats(count)
-        return self._kept_seats[key]
+    def _worker_slots(self, address, count):
+        if (key := (self._numbers[address], count)) not in self._kept_slots:
+            self._kept_slots[key] = _WorkerSlots(count)
+        return self._kept_slots[key]
 
     def move_buffers(self, address):
         plan, context = self.plan, _view(address, max(CallContext) + 1, np.int64)
-        frame = _view(int(context[CallContext.FRAME]), len(plan.frame), np.int64)
+        arguments = _view(int(context[CallContext.FRAME]), len(plan.frame), np.int64)
         # The launcher has put addresses in place of the scratch sizes, so compute those again.
-        sizes = frame.copy()
-        sizes[plan.scratch] = [plan.frame[cell] for cell in plan.scratch]
-        self.sizes_function(memory.address(sizes))
+        sizes = arguments.copy()
+        sizes[plan.scratch] = [plan.frame[slot] for slot in plan.scratch]
+        self.size_function(memory.address(sizes))
 
         buffers, outputs = self._buffers[address], self._outputs[address] = [], []
 
-        def move(cell, size, *, is_read):
-            buffers.append(_Buffer(size, self.side, int(frame[cell]) if is_read else None))
-            frame[cell] = buffers[-1].address
+        def move(slot, size, *, is_read):
+            buffers.append(_Buffer(size, self.side, int(arguments[slot]) if is_read else None))
+            arguments[slot] = buffers[-1].address
 
         def size_of(port):
-            shape = frame[port.cell + 1 :][: port.rank].tolist()
+            shape = arguments[port.cell + 1 :][: port.rank].tolist()
             return math.prod(shape) * port.dtype.itemsize
 
         for port in plan.inputs:
             move(port.cell, size_of(port), is_read=True)
-        for cell, array in plan.constants.items():
-            move(cell, array.nbytes, is_read=True)
-        for cell in plan.scratch:
-            move(cell, int(sizes[cell]), is_read=False)
+        for slot, array in plan.constants.items():
+            move(slot, array.nbytes, is_read=True)
+        for slot in plan.scratch:
+            move(slot, int(sizes[slot]), is_read=False)
         for port in plan.outputs:
-            home = int(frame[port.cell])
+            home = int(arguments[port.cell])
             move(port.cell, size_of(port), is_read=False)
             outputs.append((home, buffers[-1]))
         threads = int(context[CallContext.THREAD_LIMIT]) if address == self.root else 1
-        self._seats(address, threads).install(context, self.side)
+        self._worker_slots(address, threads).install(context, self.side)
         if threads > 1:
-            launches = (step for step in plan.steps if isinstance(step, Launch))
-            cells = [step.work for step in launches if step is not plan.steps[0]]
-            frame[cells] = np.maximum(frame[cells], _WORK_TO_SHARE)
+            launches = (command for command in plan.steps if isinstance(command, Launch))
+            slots = [launch.work for launch in launches if launch is not plan.steps[0]]
+            arguments[slots] = np.maximum(arguments[slots], _WORK_TO_SHARE)
 
     def copy_outputs(self, address):
         for home, buffer in self._outputs[address]:
@@ -205,43 +208,50 @@ def _as_kernel(method):
 _ADDED = (_register, _as_kernel(_Run.move_buffers), _as_kernel(_Run.copy_outputs))
 
 
-def _with_added_steps(plan):
-    def shifted(step):
-        if isinstance(step, Control) and step.opcode in (Opcode.TEST, Opcode.REPEAT):
-            return Control(step.opcode, (*step.fields[:-1], step.fields[-1] + 2))
-        if isinstance(step, Control) and step.opcode == Opcode.SHARE:
-            # Threads would put their iterations' buffers side by side, so they share each kernel.
-            return Control(Opcode.RESET, step.fields[:1])
-        return step
+def _with_added_commands(plan):
+    def shifted(command):
+        """Two commands are added before any loop."""
+        match command:
+            case Control(Opcode.TEST, fields):
+                test = abi.TestFields(*fields)
+                return Control(Opcode.TEST, test._replace(exit_command=test.exit_command + 2))
+            case Control(Opcode.REPEAT, fields):
+                repeat = abi.RepeatFields(*fields)
+                return Control(Opcode.REPEAT, repeat._replace(test_command=repeat.test_command + 2))
+            case Control(Opcode.SHARE, fields):
+                # Threads would put their iterations' buffers side by side, so share each kernel.
+                return Control(Opcode.RESET, abi.ResetFields(abi.ShareFields(*fields).counter_slot))
+        return command
 
     one = len(plan.frame)
     # Any function of the plan serves until it is linked.
     added = Launch(plan.sizes_function, (), one, one, "guard pages", (), ())
-    split = [step for step in plan.steps[:1] if getattr(step, "opcode", None) == Opcode.SPLIT]
-    steps = [added, *split, added, *map(shifted, plan.steps[len(split) :]), added]
-    return dataclasses.replace(plan, frame=[*plan.frame, 1, 0], steps=steps)
+    split = [each for each in plan.steps[:1] if getattr(each, "opcode", None) == Opcode.SPLIT]
+    commands = [added, *split, added, *map(shifted, plan.steps[len(split) :]), added]
+    return dataclasses.replace(plan, frame=[*plan.frame, 1, 0], steps=commands)
 
 
 def _link(link, linker, plan):
-    plan, tables, bind = _with_added_steps(plan), [], native.Launcher.bind
+    plan, headers, load = _with_added_commands(plan), [], linker.load
 
-    def note_table(launcher, table):
-        tables.append(table)
-        return bind(launcher, table)
+    def note_header(plan):
+        headers.append(load(plan))
+        return headers[-1]
 
-    with mock.patch.object(native.Launcher, "bind", note_table):
+    with mock.patch.object(linker, "load", note_header):
         linked = link(linker, plan)
-    [table], enter = tables, linked.enter
-    rows = _view(int(table[PlanHeader.STEPS]), len(plan.steps) * COMMAND_FIELDS, np.int64)
-    added = [row for row, step in enumerate(plan.steps) if step is plan.steps[0]]
-    for row, kernel in zip(added, _ADDED, strict=True):
-        rows.reshape(-1, COMMAND_FIELDS)[row, 1] = ctypes.cast(kernel, ctypes.c_void_p).value
-    sizes_function = _SIZES(int(table[PlanHeader.SIZES]))
+    [header], enter = headers, linked.enter
+    fields = _view(int(header[PlanHeader.COMMANDS]), len(plan.steps) * COMMAND_FIELDS, np.int64)
+    commands, kernel_field = fields.reshape(-1, COMMAND_FIELDS), 1
+    added = [number for number, command in enumerate(plan.steps) if command is plan.steps[0]]
+    for number, kernel in zip(added, _ADDED, strict=True):
+        commands[number, kernel_field] = ctypes.cast(kernel, ctypes.c_void_p).value
+    size_function = _SIZES(int(header[PlanHeader.SIZE_FUNCTION]))
 
     def enter_twice(*arguments):
         both = []
         for side in (0, 1):
-            run = _local.run = _Run(plan, sizes_function, side)
+            run = _local.run = _Run(plan, size_function, side)
             try:
                 both.append(enter(*arguments))
             finally:

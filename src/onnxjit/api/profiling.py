@@ -1,4 +1,4 @@
-"""Times each kernel and each host step of a session's runs."""
+"""Times each kernel and each host operator of a session's runs."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from onnxjit.base.dtypes import Array
 from onnxjit.base.errors import Fail
 from onnxjit.frontend.extensions import CPU, CUDA
 from onnxjit.runtime import memory
-from onnxjit.runtime.abi import PROFILE_FIELDS, CallContext
+from onnxjit.runtime.abi import CallContext, ProfileField
 from onnxjit.runtime.linker import LinkedPlan
 from onnxjit.runtime.plan import Launch
 from onnxjit.runtime.workspace import Workspace
@@ -36,7 +36,7 @@ class Event:
     start: int
     duration: int
     thread: int
-    step: int = 0  # Tells apart the kernels of one plan.
+    step: int = 0  # The number of its command, which tells apart the kernels of one plan.
     launches: int = 1
     operations: int = 0  # Multiplications and additions of matrix products and convolutions.
     title: str = ""  # The one of `origins` that leads the kernel, or a device's provider.
@@ -48,10 +48,10 @@ class Profiler:
         self.start_time = time.time_ns()
         self.events: list[Event] = []
         self.active = True
-        self._origin = time.perf_counter_ns()
+        self._zero = time.perf_counter_ns()
 
     def now(self) -> int:
-        return time.perf_counter_ns() - self._origin
+        return time.perf_counter_ns() - self._zero
 
     def record(self, event: Event) -> None:
         if self.active and len(self.events) < _MAX_EVENTS:
@@ -83,30 +83,29 @@ class ProfilingWorkspace(Workspace):
         self.profiler = profiler
 
     def call(self, linked: LinkedPlan, arrays: Sequence[Any]) -> list[Array] | None:
-        steps = linked.plan.steps
-        counters = np.zeros((len(steps), PROFILE_FIELDS), np.int64)
+        commands = linked.plan.steps
+        counters = np.zeros((len(commands), len(ProfileField)), np.int64)
         self.context[CallContext.PROFILE] = memory.address(counters)
         start, thread = self.profiler.now(), threading.get_native_id()
         try:
             results = super().call(linked, arrays)
         finally:
             self.context[CallContext.PROFILE] = 0
-        for number, (duration, launches, operations) in enumerate(counters.tolist()):
-            if launches and isinstance(step := steps[number], Launch):
-                self.profiler.record(
-                    Event(
-                        step.kind,
-                        step.origins,
-                        start,
-                        duration,
-                        thread,
-                        number,
-                        launches,
-                        operations,
-                        step.title,
-                    )
+        for number, (command, counted) in enumerate(zip(commands, counters.tolist(), strict=True)):
+            if isinstance(command, Launch) and counted[ProfileField.LAUNCHES]:
+                event = Event(
+                    kind=command.kind,
+                    origins=command.origins,
+                    start=start,
+                    duration=counted[ProfileField.NANOSECONDS],
+                    thread=thread,
+                    step=number,
+                    launches=counted[ProfileField.LAUNCHES],
+                    operations=counted[ProfileField.OPERATIONS],
+                    title=command.title,
                 )
-                start += duration
+                self.profiler.record(event)
+                start += event.duration
         return results
 
     def call_host(

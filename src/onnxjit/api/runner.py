@@ -28,7 +28,7 @@ class FastPath(NamedTuple):
     linked: LinkedPlan
     inputs: list[str]
     order: list[int] | None  # Of the model's outputs among the plan's; None if they agree.
-    unfinished: CompiledRegion | None = None  # Where more stages follow it.
+    unfinished: CompiledRegion | None = None  # Set if more segments follow it.
 
 
 class Runner:
@@ -47,11 +47,11 @@ class Runner:
         self._profiler = profiler
         self._keep_memory, self._has_device = keep_memory, has_device
         self._idle: list[Workspace] = []
-        self._find_shortcuts()
+        self._find_fast_paths()
 
     def try_shortcut(self, feed: Mapping[str, Any]) -> list[Any] | None:
         """Run the caller's own arrays, unchecked. Returns None unless they suit a plan as is."""
-        for linked, inputs, order, unfinished in self._shortcuts:
+        for linked, inputs, order, unfinished in self._fast_paths:
             try:
                 arrays = [feed[name] for name in inputs]
                 if len(feed) != len(inputs):
@@ -101,7 +101,7 @@ class Runner:
         elif self._keep_memory:
             self._idle.append(workspace)
         if self._compilations != self.engine.compilations:
-            self._find_shortcuts()
+            self._find_fast_paths()
         return results
 
     def _new_workspace(self) -> Workspace:
@@ -112,12 +112,12 @@ class Runner:
         workspace.assign(self._workers)
         return workspace
 
-    def _find_shortcuts(self) -> None:
+    def _find_fast_paths(self) -> None:
         self._compilations = self.engine.compilations
-        found = map(self._shortcut, self.engine.regions.get(0, ()))
-        self._shortcuts = [shortcut for shortcut in found if shortcut and not self._profiler]
+        found = map(self._fast_path, self.engine.regions.get(0, ()))
+        self._fast_paths = [] if self._profiler else [path for path in found if path]
 
-    def _shortcut(self, entry: LinkedRegion) -> FastPath | None:
+    def _fast_path(self, entry: LinkedRegion) -> FastPath | None:
         (region, linked), outline = entry, self.engine.outline
         inputs: dict[int | None, ValueInfo] = {slot: value for value, slot in outline.inputs}
         outputs = outline.outputs

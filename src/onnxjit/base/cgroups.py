@@ -27,9 +27,8 @@ def core_limit() -> float:
     """The quota of processor time, rounded up to whole cores. Infinite if there is none."""
     limits = [math.inf]
     for folder in _folders("cpu"):
-        match _numbers(folder, "cpu.max") or _numbers(
-            folder, "cpu.cfs_quota_us", "cpu.cfs_period_us"
-        ):
+        version_2 = _numbers(folder, "cpu.max")
+        match version_2 or _numbers(folder, "cpu.cfs_quota_us", "cpu.cfs_period_us"):
             case [quota, period] if quota > 0:
                 limits.append(math.ceil(quota / period))
     return min(limits)
@@ -54,10 +53,10 @@ def _folders(controller: str) -> Iterator[Path]:
         kind, *_, options = system.split(" ")
         if kind in groups and (kind == "cgroup2" or controller in options.split(",")):
             # A container may have only its own part of the tree mounted, from `root` down.
-            root, place = map(_unescape, mount.split(" ")[3:5])
+            root, mount_point = map(_unescape, mount.split(" ")[3:5])
             for each in (groups[kind], *groups[kind].parents):
                 if each.is_relative_to(root):
-                    yield Path(place, each.relative_to(root))
+                    yield Path(mount_point, each.relative_to(root))
 
 
 def _lines(name: str) -> list[str]:

@@ -78,14 +78,16 @@ class DType:
         """The identity of `maximum`."""
         if self.is_float:
             return -np.inf
-        return -(1 << self.bits - 1) if self.is_signed else 0
+        return -(1 << (self.bits - 1)) if self.is_signed else 0
 
     @property
     def highest(self) -> int | float:
         """The identity of `minimum`."""
         if self.is_float:
             return np.inf
-        return 1 if self.kind is Kind.BOOL else (1 << self.bits - self.is_signed) - 1
+        if self.kind is Kind.BOOL:
+            return 1
+        return (1 << (self.bits - 1 if self.is_signed else self.bits)) - 1
 
     def __repr__(self) -> str:
         return "string" if self.kind is Kind.STRING else self.numpy_name

@@ -10,13 +10,14 @@ from onnxjit.base.interruptions import let_through, rescuing
 
 
 class OnnxJitError(Exception):
-    """Base of our errors. `detail` is the message without its prefix."""
+    """The base of our errors."""
 
     code: ClassVar[int] = 1
     label: ClassVar[str] = "FAIL"
 
     @property
     def detail(self) -> str:
+        """The message without its prefix."""
         return str(self.args[0]) if self.args else ""
 
     def __str__(self) -> str:
@@ -39,18 +40,26 @@ class InvalidArgument(OnnxJitError):
 
 
 class NoSuchFile(OnnxJitError):
+    """A file that is needed does not exist."""
+
     code, label = 3, "NO_SUCHFILE"
 
 
 class NoModel(OnnxJitError):
+    """Never raised. It exists so that programs written for onnxruntime can name it."""
+
     code, label = 4, "NO_MODEL"
 
 
 class EngineError(OnnxJitError):
+    """The child process that compiles could not start, or has died."""
+
     code, label = 5, "ENGINE_ERROR"
 
 
 class RuntimeException(OnnxJitError):
+    """An operator, such as a custom one, raised an exception or returned no valid value."""
+
     code, label = 6, "RUNTIME_EXCEPTION"
 
 
@@ -61,6 +70,8 @@ class InvalidProtobuf(OnnxJitError):
 
 
 class ModelLoaded(OnnxJitError):
+    """Never raised. It exists so that programs written for onnxruntime can name it."""
+
     code, label = 8, "MODEL_LOADED"
 
 
@@ -77,10 +88,14 @@ class InvalidGraph(OnnxJitError):
 
 
 class EPFail(OnnxJitError):
+    """An execution provider, such as CUDA's, has failed."""
+
     code, label = 11, "EP_FAIL"
 
 
 class NotFound(OnnxJitError):
+    """Never raised. It exists so that programs written for onnxruntime can name it."""
+
     code, label = 14, "NOT_FOUND"
 
 
@@ -100,7 +115,7 @@ def translated(error: Exception) -> OnnxJitError:
 
 
 class Bailout(Exception):
-    """No error: tells a caller within the compiler to go another way."""
+    """Not an error: it tells a caller within the compiler to go another way."""
 
 
 @contextmanager

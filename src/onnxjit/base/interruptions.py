@@ -25,8 +25,8 @@ def is_interruption(error: BaseException) -> bool:
         return True
     # A user's operator may raise anything, but code that we know raises only what we know.
     is_timeout = isinstance(error, TimeoutError) and error.errno is None
-    is_foreign = is_timeout or not _is_known(type(error).__module__)
-    is_foreign |= isinstance(error, KeyboardInterrupt)
+    is_ctrl_c = isinstance(error, KeyboardInterrupt)
+    is_foreign = is_timeout or is_ctrl_c or not _is_known(type(error).__module__)
     return is_foreign and all(_is_known(_module(frame)) for frame in frames)
 
 
@@ -99,9 +99,10 @@ def _is_handler(frame: FrameType, interrupted: FrameType) -> bool:
     """A handler is given the frame that it interrupts. It may have deleted that argument since."""
     if _is_ours(frame):
         return False
-    names, rest, _, values = inspect.getargvalues(frame)
-    others = values.get(rest or "")
-    arguments = [*map(values.get, names), *(others if isinstance(others, tuple) else ())]
+    names, variadic_name, _, values = inspect.getargvalues(frame)
+    arguments = [values.get(name) for name in names]
+    if isinstance(variadic := values.get(variadic_name or ""), tuple):
+        arguments += variadic
     if any(each is interrupted for each in arguments):
         return True
     handlers = map(signal.getsignal, signal.valid_signals())

@@ -9,4 +9,4 @@ from dataclasses import dataclass
 class Settings:
     threads: int = 1
     optimize: bool = True  # False: no rewrites, and a kernel for each primitive.
-    precision: str = "float32"  # Or "bfloat16", for the operands of matrix products.
+    precision: str = "float32"  # Or "bfloat16", for the operands of GEMM.

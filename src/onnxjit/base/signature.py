@@ -31,6 +31,8 @@ class ValueInfo:
 
 @dataclass(frozen=True)
 class ModelMetadata:
+    """What a model's file says about itself."""
+
     producer_name: str = ""
     graph_name: str = ""
     graph_description: str = ""

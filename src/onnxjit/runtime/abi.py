@@ -1,33 +1,63 @@
-"""The memory layouts that Python and generated code agree on. Every field is 64 bits."""
+"""The C interface of the executor: its functions, and the structures that they share with a host.
+
+The host is the program that runs a plan. Every field, parameter and result is 64 bits.
+
+    result = onnxjit_begin(header, workspace, workspace_bytes)
+        The host then writes each input's address and sizes into the argument table.
+    result = onnxjit_prepare(workspace)
+        The host then reads each output's sizes there, allocates it, and writes its address.
+    result = onnxjit_execute(workspace)
+
+A result is a `CallResult`, or a positive number of bytes: start again with a workspace that large.
+A workspace starts on a cache line with a `CallContext`, which the host zeroes once and fills in.
+
+    onnxjit_start_workers(pool, count)
+        Starts workers until the pool has that many, or the system refuses. One caller at a time.
+"""
 
 from __future__ import annotations
 
 from enum import IntEnum, auto
+from typing import Generic, NamedTuple, TypeVar
 
+T = TypeVar("T")
+
+BEGIN, PREPARE, EXECUTE = "onnxjit_begin", "onnxjit_prepare", "onnxjit_execute"
+START_WORKERS = "onnxjit_start_workers"
+
+FIELD_BYTES = 8
 # Scratch buffers, constants and each thread's memory start on a cache line.
 ALIGNMENT = 64
-# Two lines, since processors fetch neighbouring lines together.
+# Two lines, since processors prefetch neighbouring lines together.
 WORKER_SLOT_BYTES = 128
 # No tensor has more elements or bytes than this. Sums of such sizes cannot overflow.
 MAX_SIZE = 1 << 47
 
 
 class _Fields(IntEnum):
+    """Counts from 0."""
+
     @staticmethod
     def _generate_next_value_(name: str, start: int, count: int, last_values: list[int]) -> int:
         return count
 
 
+class CallResult(IntEnum):
+    OK = 0
+    MISS = -1  # The plan's guards do not admit these inputs.
+    STOPPED = -2  # The context's status says why.
+
+
 class Status(_Fields):
     RUNNING = auto()
-    CANCELLED = auto()
+    CANCELLED = auto()  # The host may write this from any thread.
     CHECK_FAILED = auto()
-    INTERRUPTED = auto()  # A signal handler raised an exception.
+    INTERRUPTED = auto()  # By the host's poll function.
     TOO_LARGE = auto()
 
 
 class GuardResult(_Fields):
-    """What a plan's sizes function returns."""
+    """What a plan's size function returns."""
 
     FITS = auto()
     MISS = auto()
@@ -35,103 +65,168 @@ class GuardResult(_Fields):
 
 
 class CallContext(_Fields):
-    """The head of a call's workspace. The frame follows it, then the scratch memory."""
+    """The start of a workspace. The argument table follows it, then worker slots and scratch."""
 
     # Read by every thread between tasks.
     STATUS = auto()
-    # The context that holds the status: this one, unless it is a thread's copy for some iterations.
-    ROOT = auto()
-    FRAME = auto()
-    SEATS = auto()
-    SEAT_STRIDE = auto()
-    # Set by Python.
+    ROOT = auto()  # The context that holds the status: this one, unless it is a private copy.
+    FRAME = auto()  # The address of the argument table.
+    WORKER_SLOTS = auto()
+    WORKER_SLOT_STRIDE = auto()
+    # Set by the host.
     THREAD_LIMIT = auto()
     POOL = auto()
-    SPIN_NANOSECONDS = auto()
-    RECYCLER = auto()  # A Python object, which gives the memory of large outputs.
-    PROFILE = auto()  # Null, or counters for each step: nanoseconds, launches and operations.
+    SPIN_NANOSECONDS = auto()  # How long workers then look for more work before they sleep.
+    HOST_DATA = auto()  # For the host's own use.
+    PROFILE = auto()  # Null, or the counters of `ProfileField` for each command.
     # A failed check.
     CHECK = auto()
     CHECK_VALUE = auto()
     CHECK_LIMIT = auto()
-    CHECK_STEP = auto()
-    # Only the calling thread uses the rest, so it sits on lines of its own.
-    STEP = 16
+    CHECK_STEP = auto()  # The number of its command.
+    # The calling thread writes the rest often, so it sits on cache lines of its own.
+    STEP = 16  # The number of the running command.
     THREADS = 17
-    THREAD_STATE = 18
-    WORK_SINCE_POLL = 19
-    LAST_POLL = 20
-    RAISED = 21  # Whether a signal handler has left an exception.
-    TABLE = 22
-    PRIVATE = 23  # The first thread's room for independent iterations.
-    PRIVATE_STRIDE = 24
-    COPIES = 25  # How many threads run such iterations at the same time.
+    # Set by the host: null, or a function that the calling thread calls with the next field,
+    # about ten times a second. Any result but 0 interrupts the call.
+    POLL = 18
+    POLL_ARGUMENT = 19
+    WORK_SINCE_POLL = 20
+    LAST_POLL = 21
+    HEADER = 22
+    WORKSPACE_BYTES = 23
+    # Each thread runs micro-batches and independent iterations in a private area of the workspace.
+    PRIVATE_AREAS = 24
+    PRIVATE_AREA_STRIDE = 25
+    COPIES = 26  # How many threads do so at the same time.
 
 
 CONTEXT_BYTES = 256
-PROFILE_FIELDS = 3
+
+
+class ProfileField(_Fields):
+    NANOSECONDS = auto()
+    LAUNCHES = auto()
+    OPERATIONS = auto()
 
 
 class Slot(_Fields):
-    """The first cells of every frame."""
+    """The argument slots with which every argument table starts."""
 
     WORK = auto()  # Estimated cycles of the whole call.
     THREAD_BYTES = auto()
     MAX_ITERATIONS = auto()  # Of the independent loops.
     PRIVATE_COUNT = auto()  # This many of the last scratch buffers serve one such iteration.
-    # If the rows of a batch are independent, a call may run in parts.
-    ROWS = auto()
-    ROW_BYTES = auto()  # The first of some cells with those of each input, then each output.
-    MIN_PART_WORK = auto()
-    PARTS = auto()  # Set by the launcher; 0 for a call that runs whole.
+    # If the samples of a batch are independent, a call may run in micro-batches.
+    SAMPLES = auto()
+    SAMPLE_BYTES = auto()  # Where the slots with those of each input, then each output, start.
+    MIN_MICRO_BATCH_WORK = auto()
+    PARTS = auto()  # How many micro-batches the executor has chosen; 0 if the call runs whole.
 
 
 class PlanHeader(_Fields):
-    """A linked plan."""
+    """A plan in memory."""
 
-    SIZES = auto()
-    FRAME = auto()
-    FRAME_CELLS = auto()
+    SIZE_FUNCTION = auto()
+    INITIAL_ARGUMENTS = auto()  # Each call's argument table starts as a copy of this.
+    ARGUMENT_COUNT = auto()
     INPUTS = auto()
     INPUT_COUNT = auto()
     OUTPUTS = auto()
     OUTPUT_COUNT = auto()
-    FIRST_SCRATCH = auto()
+    FIRST_SCRATCH_SLOT = auto()
     SCRATCH_COUNT = auto()
-    STEPS = auto()
-    STEP_COUNT = auto()
+    COMMANDS = auto()
+    COMMAND_COUNT = auto()
 
 
 class PortField(_Fields):
-    """An input or output. Its cell holds the address, and the next cells hold the sizes."""
+    """An input or output: dense, row-major and aligned to its elements."""
 
-    DESCRIPTOR = auto()
+    HOST_TYPE = auto()  # The host's own tag for the element type.
     RANK = auto()
-    CELL = auto()
+    SLOT = auto()  # This argument slot holds the address, and the next ones hold the sizes.
     ITEM_BYTES = auto()
 
 
 class Opcode(_Fields):
-    LAUNCH = auto()  # kernel, operands, cell of the task count, cells of work and operations
-    RESET = auto()  # counter cell
-    TEST = auto()  # counter cell, cell of the trip count, cell of a bool's address or 0, exit step
-    SWAP = auto()  # cell, cell
-    REPEAT = auto()  # counter cell, step
-    # Starts an independent loop, by sharing out as many iterations as keep the threads level.
-    SHARE = auto()  # counter cell, cell of the trip count, cell of the work, step of the REPEAT
-    SPLIT = auto()  # cell of the number of parts. It comes first, and runs the other steps in each.
+    """The first field of a command. The classes below name those that follow it."""
+
+    LAUNCH = auto()
+    RESET = auto()
+    TEST = auto()
+    SWAP = auto()
+    REPEAT = auto()
+    SHARE = auto()
+    SPLIT = auto()
 
 
 COMMAND_FIELDS = 5
 
 
+class LaunchFields(NamedTuple, Generic[T]):
+    """Shares a kernel's tasks among threads."""
+
+    kernel: T
+    operands: T  # The address of the numbers of the argument slots that it reads.
+    tasks_slot: T
+    work_slot: T  # The next slot counts its multiplications and additions.
+
+
+class ResetFields(NamedTuple, Generic[T]):
+    """Starts a loop."""
+
+    counter_slot: T
+
+
+class TestFields(NamedTuple, Generic[T]):
+    """Leaves a loop after its last iteration, or once its condition is false."""
+
+    counter_slot: T
+    trips_slot: T
+    condition_slot: T  # It holds the address of a bool. 0 if the loop has no condition.
+    exit_command: T
+
+
+class SwapFields(NamedTuple, Generic[T]):
+    """Exchanges the buffer from which a loop reads a state with the one that it writes."""
+
+    slot: T
+    other_slot: T
+
+
+class RepeatFields(NamedTuple, Generic[T]):
+    """Ends an iteration."""
+
+    counter_slot: T
+    test_command: T
+
+
+class ShareFields(NamedTuple, Generic[T]):
+    """Starts an independent loop, by giving every thread equally many of its iterations."""
+
+    counter_slot: T
+    trips_slot: T
+    work_slot: T
+    repeat_command: T
+
+
+class SplitFields(NamedTuple, Generic[T]):
+    """Comes first, and runs all the other commands for each micro-batch, if there are any."""
+
+    count_slot: T
+
+
 class PoolField(_Fields):
     WORKER_COUNT = auto()
-    WORKERS = auto()
-    MAIN_THREAD = auto()
+    WORKERS = auto()  # Memory from the host: `WORKER_BYTES` for each, starting on a cache line.
 
 
 class WorkerField(_Fields):
     MAILBOX = auto()
-    LOCK = auto()
     SPIN_NANOSECONDS = auto()  # Those of the call that last offered it work.
+    THREAD = auto()  # The system's handle.
+    WAKER = 16  # From here on, the system's objects on which it sleeps.
+
+
+WORKER_BYTES = 256

@@ -56,7 +56,7 @@ class DeviceArray:
         raise NotImplementedError
 
 
-# Where a result should go. A stage that cannot write into the given array makes a new one.
+# Where a result should go. A segment that cannot write into the given array makes a new one.
 Destination = Literal["host", "device"] | DeviceArray
 
 
@@ -65,7 +65,7 @@ def on_host(value: Any) -> Any:
 
 
 class Slots(dict[Any, Any]):
-    """The values of a run that uses a GPU. One stays there until a stage on the host reads it."""
+    """The values of a run that uses a GPU. One stays there until a host segment reads it."""
 
     def __init__(self, values: Mapping[Any, Any], destinations: Mapping[int, Destination]) -> None:
         super().__init__(values)

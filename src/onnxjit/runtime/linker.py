@@ -10,23 +10,23 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from onnxjit.runtime import memory, native
-from onnxjit.runtime.abi import COMMAND_FIELDS, Opcode, PlanHeader
-from onnxjit.runtime.plan import Launch, Plan, Port
+from onnxjit.runtime.abi import COMMAND_FIELDS, LaunchFields, Opcode, PlanHeader, PortField
+from onnxjit.runtime.plan import Control, Launch, Plan, Port
 from onnxjit.runtime.thread_pool import start_workers
 
 _PLANS_PER_JIT = 64
 
 
-class _Table(np.ndarray[Any, Any]):
-    """Holds what its addresses point to, so that a running call keeps its code and weights."""
+class Header(np.ndarray[Any, Any]):
+    """The fields of `PlanHeader`. It holds what they point to, so a running call keeps its code."""
 
     held: list[object]
 
 
 class LinkedPlan:
-    """`enter(workspace, *arrays)` gives a list of arrays, None if a guard fails, or else an int.
+    """`enter(workspace, *arrays)` gives a list of arrays, or None if a guard fails.
 
-    See `Workspace.call` for the int.
+    Or else it gives an int: `CallResult.STOPPED`, or the bytes that the workspace must have.
     """
 
     def __init__(self, plan: Plan, enter: Callable[..., Any]) -> None:
@@ -47,52 +47,64 @@ class Linker:
         self._numbers = itertools.count()
 
     def link(self, plan: Plan) -> LinkedPlan:
+        """Load a plan, and make it callable from Python."""
         launcher = native.launcher(plan.launcher)
-        start_workers(self._threads, launcher.worker_address)
-        builder = llvm.JITLibraryBuilder().add_current_process()
+        start_workers(self._threads, launcher.start_workers)
+        return LinkedPlan(plan, launcher.bind(self.load(plan)))
+
+    def load(self, plan: Plan) -> Header:
+        """Put a plan in memory, as the executor's C interface takes it."""
+        library_builder = llvm.JITLibraryBuilder().add_current_process()
         for code in plan.objects:
-            builder.add_object_img(code)
-        launches = [step for step in plan.steps if isinstance(step, Launch)]
-        for name in {plan.sizes_function, *(step.function for step in launches)}:
-            builder.export_symbol(name)
+            library_builder.add_object_img(code)
+        launches = [command for command in plan.steps if isinstance(command, Launch)]
+        for name in {plan.sizes_function, *(launch.function for launch in launches)}:
+            library_builder.export_symbol(name)
         number = next(self._numbers)
         if self._jit is None or number % _PLANS_PER_JIT == 0:
             self._jit = native.create_jit()
-        library = builder.link(self._jit, f"plan{number}")
-        return LinkedPlan(plan, launcher.bind(_build_table(plan, library, self._jit)))
+        library = library_builder.link(self._jit, f"plan{number}")
+        return _build_header(plan, library, self._jit)
 
 
-def _build_table(plan: Plan, library: Any, jit: Any) -> _Table:
-    table = np.zeros(len(PlanHeader), np.int64).view(_Table)
-    table.held = [plan.constants, jit, library]
+def _build_header(plan: Plan, library: Any, jit: Any) -> Header:
+    header = np.zeros(len(PlanHeader), np.int64).view(Header)
+    header.held = [plan.constants, jit, library]
 
     def place(values: Sequence[Any]) -> int:
         array = np.array(values, np.int64)
-        table.held.append(array)
+        header.held.append(array)
         return memory.address(array)
 
-    def place_ports(ports: Sequence[Port]) -> int:
-        return place([(id(x.dtype.numpy), x.rank, x.cell, x.dtype.itemsize) for x in ports])
+    def encode(command: Launch | Control) -> list[int]:
+        if isinstance(command, Launch):
+            kernel, operands = library[command.function], place(command.operands)
+            fields = [Opcode.LAUNCH, *LaunchFields(kernel, operands, command.tasks, command.work)]
+        else:
+            fields = [command.opcode, *command.fields]
+        return fields + [0] * (COMMAND_FIELDS - len(fields))
 
-    frame = list(plan.frame)
-    for cell, array in plan.constants.items():
-        frame[cell] = memory.address(array)
-    rows = [
-        (Opcode.LAUNCH, library[step.function], place(step.operands), step.tasks, step.work)
-        if isinstance(step, Launch)
-        else (step.opcode, *step.fields, *[0] * COMMAND_FIELDS)[:COMMAND_FIELDS]
-        for step in plan.steps
-    ]
-    table[PlanHeader.SIZES] = library[plan.sizes_function]
-    table[[PlanHeader.FRAME, PlanHeader.FRAME_CELLS]] = place(frame), len(frame)
-    table[[PlanHeader.INPUTS, PlanHeader.INPUT_COUNT]] = place_ports(plan.inputs), len(plan.inputs)
-    table[[PlanHeader.OUTPUTS, PlanHeader.OUTPUT_COUNT]] = (
-        place_ports(plan.outputs),
-        len(plan.outputs),
-    )
-    table[[PlanHeader.FIRST_SCRATCH, PlanHeader.SCRATCH_COUNT]] = (
-        plan.scratch.start,
-        len(plan.scratch),
-    )
-    table[[PlanHeader.STEPS, PlanHeader.STEP_COUNT]] = place(rows), len(rows)
-    return table
+    arguments = list(plan.frame)
+    for slot, array in plan.constants.items():
+        arguments[slot] = memory.address(array)
+    header[PlanHeader.SIZE_FUNCTION] = library[plan.sizes_function]
+    header[PlanHeader.INITIAL_ARGUMENTS] = place(arguments)
+    header[PlanHeader.ARGUMENT_COUNT] = len(arguments)
+    header[PlanHeader.INPUTS] = place([*map(_encode_port, plan.inputs)])
+    header[PlanHeader.INPUT_COUNT] = len(plan.inputs)
+    header[PlanHeader.OUTPUTS] = place([*map(_encode_port, plan.outputs)])
+    header[PlanHeader.OUTPUT_COUNT] = len(plan.outputs)
+    header[PlanHeader.FIRST_SCRATCH_SLOT] = plan.scratch.start
+    header[PlanHeader.SCRATCH_COUNT] = len(plan.scratch)
+    header[PlanHeader.COMMANDS] = place([*map(encode, plan.steps)])
+    header[PlanHeader.COMMAND_COUNT] = len(plan.steps)
+    return header
+
+
+def _encode_port(port: Port) -> list[int]:
+    fields = [0] * len(PortField)
+    fields[PortField.HOST_TYPE] = native.host_type(port.dtype)
+    fields[PortField.RANK] = port.rank
+    fields[PortField.SLOT] = port.cell
+    fields[PortField.ITEM_BYTES] = port.dtype.itemsize
+    return fields

@@ -1,8 +1,9 @@
-"""The launcher of this process, and the functions of Python and NumPy that it calls."""
+"""Loads the launcher: the executor, with the entry that binds it to CPython and NumPy."""
 
 from __future__ import annotations
 
 import ctypes
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -12,13 +13,18 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from onnxjit.base import forking
+from onnxjit.base.dtypes import DType
 from onnxjit.base.errors import Unsupported
+from onnxjit.runtime import abi
 
-ENTRY, WORKER = "onnxjit_enter", "onnxjit_work"
+ENTRY = "onnxjit_python_enter"
+# What the entry imports beside the functions of CPython.
+ARRAY_TYPE, NEW_ARRAY = "onnxjit_python_array_type", "onnxjit_python_new_array"
+NONE, MAIN_THREAD = "onnxjit_python_none", "onnxjit_python_main_thread"
 
 _METH_FASTCALL = 0x80
-# Places in NumPy's C interface, which it keeps fixed.
-_GET_ABI_VERSION, _ARRAY_TYPE, _NEW_FROM_DESCRIPTOR = 0, 2, 94
+# Indices in NumPy's table of C functions, which it keeps fixed.
+_GET_ABI_VERSION, _ARRAY_CLASS, _NEW_FROM_DESCRIPTOR = 0, 2, 94
 _NUMPY_ABI_VERSION = 0x2000000
 
 # llvmlite holds this during each call of LLVM, which any thread may make by dropping a session.
@@ -36,7 +42,7 @@ class _MethodDefinition(ctypes.Structure):
 
 
 def python_function(name: str, result: Any, *arguments: Any) -> Any:
-    """A function of the C interface, without changing the prototypes that others share."""
+    """A function of CPython's C API, without changing the prototypes that others share."""
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
@@ -72,18 +78,29 @@ def check_binary_interfaces() -> None:
         )
 
 
+def host_type(dtype: DType) -> int:
+    """The entry knows an element type by the address of NumPy's descriptor."""
+    return id(dtype.numpy)
+
+
 class Launcher:
     def __init__(self, code: bytes) -> None:
         numpy_table = _numpy_table()
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-        builder.import_symbol("onnxjit_array_type", numpy_table[_ARRAY_TYPE])
-        builder.import_symbol("onnxjit_new_array", numpy_table[_NEW_FROM_DESCRIPTOR])
-        builder.import_symbol("onnxjit_none", id(None))
+        self._main_thread = ctypes.c_uint64()
+        self._note_main_thread()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._note_main_thread)
+        library_builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        library_builder.import_symbol(ARRAY_TYPE, numpy_table[_ARRAY_CLASS])
+        library_builder.import_symbol(NEW_ARRAY, numpy_table[_NEW_FROM_DESCRIPTOR])
+        library_builder.import_symbol(NONE, id(None))
+        library_builder.import_symbol(MAIN_THREAD, ctypes.addressof(self._main_thread))
+        library_builder.export_symbol(ENTRY).export_symbol(abi.START_WORKERS)
         self._jit = create_jit()
-        self._library = (
-            builder.export_symbol(ENTRY).export_symbol(WORKER).link(self._jit, "launcher")
-        )
-        self.worker_address: int = self._library[WORKER]
+        self._library = library_builder.link(self._jit, "launcher")
+        # It keeps the GIL, so that no other thread forks while a worker is half started.
+        prototype = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+        self.start_workers = prototype(self._library[abi.START_WORKERS])
         self._method = _MethodDefinition(b"run_plan", self._library[ENTRY], _METH_FASTCALL, None)
         self._new_function = python_function(
             "PyCFunction_NewEx",
@@ -94,9 +111,12 @@ class Launcher:
         )
         keep_forever(self)
 
-    def bind(self, table: object) -> Callable[..., Any]:
-        """Make a built-in function that runs the plan in `table`, and keeps it alive."""
-        return self._new_function(ctypes.addressof(self._method), table, None)
+    def _note_main_thread(self) -> None:
+        self._main_thread.value = threading.main_thread().ident or 0
+
+    def bind(self, header: object) -> Callable[..., Any]:
+        """Make a built-in function that runs the plan of `header`, and keeps it alive."""
+        return self._new_function(ctypes.addressof(self._method), header, None)
 
 
 _launcher: Launcher | None = None
@@ -104,6 +124,7 @@ _lock = threading.Lock()
 
 
 def launcher(code: bytes) -> Launcher:
+    """The one of this process. Every plan brings its code, and the first to be linked loads it."""
     global _launcher
     if _launcher is None:
         with _lock:

@@ -10,19 +10,19 @@ from onnxjit.base import dtypes
 from onnxjit.base.errors import InvalidArgument
 
 # The descriptors that generated code knows, by address. They live as long as the table of types.
-_NATIVE: set[int] = set()
+_NATIVE_DESCRIPTORS: set[int] = set()
 
 
 def in_native_form(value: Any) -> Any:
     """Make an array one that generated code accepts: exact class and type, row-major, aligned."""
     if type(value) is np.ndarray:
         flags = value.flags
-        if id(value.dtype) in _NATIVE and flags.c_contiguous and flags.aligned:
+        if id(value.dtype) in _NATIVE_DESCRIPTORS and flags.c_contiguous and flags.aligned:
             return value
     elif not isinstance(value, np.ndarray | np.generic):
         return value
     dtype = dtypes.from_numpy(value.dtype).numpy
-    _NATIVE.add(id(dtype))
+    _NATIVE_DESCRIPTORS.add(id(dtype))
     array = np.require(value, dtype, ["C", "A", "E"])
     return array if array.dtype is dtype else array.view(dtype)
 
@@ -36,7 +36,7 @@ def single(value: Any, role: str) -> Any:
 
 
 class Ready(tuple[Any, ...]):
-    """Results of a host step that are in native form, and that the caller may have uncopied."""
+    """Results of a host operator that are in native form, and that the caller may have uncopied."""
 
 
 class Map(dict[Any, Any]):

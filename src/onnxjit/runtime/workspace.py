@@ -11,26 +11,26 @@ from onnxjit.base import forking
 from onnxjit.base.dtypes import Array
 from onnxjit.base.errors import Fail, OnnxJitError, translated
 from onnxjit.runtime import memory
-from onnxjit.runtime.abi import CONTEXT_BYTES, CallContext, Status
+from onnxjit.runtime.abi import CONTEXT_BYTES, FIELD_BYTES, CallContext, CallResult, Status
 from onnxjit.runtime.linker import LinkedPlan
 from onnxjit.runtime.output_pool import OutputPool
 from onnxjit.runtime.plan import Launch, Plan
 from onnxjit.runtime.thread_pool import Workers
 
-_FIRST_BYTES = 1 << 14
-_MAX_NAMED = 4
+_INITIAL_BYTES = 1 << 14
+_MAX_NAMED_NODES = 4
 
 
 class Workspace:
     """Serves one call at a time, and is kept for the next so that its pages stay mapped."""
 
     def __init__(self, threads: int) -> None:
-        self.array = memory.allocate(_FIRST_BYTES)
+        self.array = memory.allocate(_INITIAL_BYTES)
         self.context = self.array[:CONTEXT_BYTES].view(np.int64)
         self.context[:] = 0
         self.context[CallContext.THREAD_LIMIT] = threads
-        self._recycler = OutputPool()
-        self.context[CallContext.RECYCLER] = id(self._recycler)
+        self._output_pool = OutputPool()
+        self.context[CallContext.HOST_DATA] = id(self._output_pool)
 
     def assign(self, workers: Workers) -> None:
         """Needed before the first call."""
@@ -42,7 +42,7 @@ class Workspace:
         """Run a plan. Returns None if its guards do not admit `arrays`."""
         try:
             while isinstance(result := linked.enter(self.array, *arrays), int):
-                if result == 0:
+                if result == CallResult.STOPPED:
                     raise self.failure(linked.plan)
                 self._grow(result)
         except MemoryError as error:
@@ -56,7 +56,7 @@ class Workspace:
         inputs: Sequence[Any],
         nodes: tuple[str, ...] = (),
     ) -> Any:
-        """Run a step in Python, or a device's `nodes`. A profile times what passes through here."""
+        """Run a host operator, or a device's `nodes`. A profile times what passes through here."""
         return function(*inputs)
 
     def cancel(self) -> None:
@@ -85,22 +85,20 @@ class Workspace:
             return self._blame_heaviest(plan, Fail("these inputs make a tensor that is too large"))
         if context[CallContext.STATUS] != Status.CHECK_FAILED:
             return _terminated()
-        step = plan.steps[context[CallContext.CHECK_STEP]]
-        assert isinstance(step, Launch)
-        failure = step.failures[context[CallContext.CHECK]]
+        launch = plan.steps[context[CallContext.CHECK_STEP]]
+        assert isinstance(launch, Launch)
+        failure = launch.failures[context[CallContext.CHECK]]
         return failure.found(context[CallContext.CHECK_VALUE], context[CallContext.CHECK_LIMIT])
-
-    def read_cell(self, cell: int) -> int:
-        """From the frame of the latest call."""
-        return int(np.frombuffer(self.array, np.int64, 1, CONTEXT_BYTES + 8 * cell)[0])
 
     def _blame_heaviest(self, plan: Plan, error: OnnxJitError) -> OnnxJitError:
         """A size that cannot be had comes from the kernel with the most work."""
-        launches = [step for step in plan.steps if isinstance(step, Launch) and step.origins]
-        if not launches or self.array.size < CONTEXT_BYTES + 8 * len(plan.frame):
+        launches = [each for each in plan.steps if isinstance(each, Launch) and each.origins]
+        table_end = CONTEXT_BYTES + FIELD_BYTES * len(plan.frame)
+        if not launches or self.array.size < table_end:
             return error
-        heaviest = max(launches, key=lambda launch: self.read_cell(launch.work))
-        return error.within(", ".join(heaviest.origins[:_MAX_NAMED]))
+        arguments = self.array[CONTEXT_BYTES:table_end].view(np.int64)
+        heaviest = max(launches, key=lambda launch: arguments[launch.work])
+        return error.within(", ".join(heaviest.origins[:_MAX_NAMED_NODES]))
 
 
 def _terminated() -> Fail:

@@ -1,147 +1,122 @@
-"""Generated code that walks through a plan's steps: launches, and the loops around them."""
+"""Generated code that runs a plan's commands: launches, and the loops around them."""
 
 from __future__ import annotations
 
-from onnxjit.backends.cpu.native import thread_pool
-from onnxjit.backends.cpu.native.thread_pool import CELLS
-from onnxjit.base.dtypes import BOOL, INT64, UINT8
+from typing import Any, TypeVar
+
+from onnxjit.backends.cpu.native import system, thread_pool, workspace
+from onnxjit.backends.cpu.native.workspace import STRUCT, arguments_of, header_of
+from onnxjit.base.dtypes import BOOL, INT64
 from onnxjit.codegen.llvm import atomics
-from onnxjit.codegen.llvm.builder import Address, Builder, Module, Variable
+from onnxjit.codegen.llvm.builder import Builder, Module
 from onnxjit.codegen.llvm.values import Pointer, Value
 from onnxjit.runtime import abi
-from onnxjit.runtime.abi import CallContext, Opcode, PlanHeader, Slot
+from onnxjit.runtime.abi import CallContext, Opcode, PlanHeader, ProfileField, Slot
 
-STEPS, PARTS, _ITERATIONS = "onnxjit_steps", "onnxjit_parts", "onnxjit_iterations"
+Fields = TypeVar("Fields", bound=Any)
+
+RUN_COMMANDS, RUN_MICRO_BATCHES = "onnxjit_run_commands", "onnxjit_run_micro_batches"
+_RUN_ITERATIONS = "onnxjit_run_iterations"
 _WORK_OF_AN_ITERATION = 50
 
 
 def emit(module: Module) -> None:
-    _emit_iterations(module)
-    _emit_steps(module)
+    _emit_run_iterations(module)
+    _emit_run_commands(module)
 
 
-def aligned(size: Value) -> Value:
-    return (size + (abi.WORKER_SLOT_BYTES - 1)) & -abi.WORKER_SLOT_BYTES
+def _read(command: Pointer, fields: type[Fields]) -> Fields:
+    """The fields that follow the opcode."""
+    return fields(*(command[1 + number] for number in range(len(fields._fields))))
 
 
-def head_bytes(table: Pointer) -> Value:
-    """A context and its frame."""
-    return aligned(table[PlanHeader.FRAME_CELLS] * 8 + abi.CONTEXT_BYTES)
-
-
-def frame_of(context: Pointer) -> Pointer:
-    return (context.cast(UINT8) + abi.CONTEXT_BYTES).cast(INT64)
-
-
-def place_scratch(
-    context: Pointer, table: Pointer, total: Variable, begin: Value | int, end: Value
-) -> None:
-    """Turn the sizes of some scratch buffers into addresses, from `total` bytes past `context`.
-
-    A negative size stands for a buffer in the middle of the slot before it. Threads that halve each
-    buffer then always write on their own side, whose lines are in their own caches.
-    """
-    cells = frame_of(context) + table[PlanHeader.FIRST_SCRATCH]
-    slot = end.builder.variable(0)
-    with end.builder.loop(begin, end) as number:
-        size = cells[number]
-        slot.set((size > 0).select(aligned(size), slot.get()))
-        total.set(total.get() + aligned(size.max(0)))
-        margin = (slot.get() - abs(size)) / 2 & -abi.ALIGNMENT
-        cells[number] = context.address() + total.get() - slot.get() + margin
-
-
-def private_context(code: Builder, context: Pointer, memory: Pointer) -> tuple[Pointer, Value]:
-    """A one-thread copy of the context and the frame, and its distance from the first thread's."""
-    seat = memory.address() - abi.WORKER_SLOT_BYTES - context[CallContext.SEATS]
-    shift = seat / context[CallContext.SEAT_STRIDE] * context[CallContext.PRIVATE_STRIDE]
-    head = head_bytes(context[CallContext.TABLE].as_pointer(INT64))
-    own = (context[CallContext.PRIVATE] + shift).as_pointer(INT64)
-    code.call("memcpy", INT64, own, context.address(), head)
-    own[CallContext.FRAME], own[CallContext.SEATS] = frame_of(own).address(), own.address() + head
-    own[CallContext.COPIES], own[CallContext.THREADS] = context[CallContext.THREADS], 1
-    return own, shift
-
-
-def _emit_steps(module: Module) -> None:
-    with Builder(module, STEPS, [CELLS, INT64, INT64]) as code:
-        context, begin, end = code.arguments
-        frame, table = (
-            context[f].as_pointer(INT64) for f in (CallContext.FRAME, CallContext.TABLE)
-        )
-        following = code.variable(begin)
-        with code.while_true() as stop_if:
-            number = following.get()
-            stop_if(thread_pool.is_stopped(context) | (number >= end))
-            row = table[PlanHeader.STEPS].as_pointer(INT64) + number * abi.COMMAND_FIELDS
-            opcode, first, second, third, fourth = (
-                row[field] for field in range(abi.COMMAND_FIELDS)
-            )
-            following.set(number + 1)
+def _emit_run_commands(module: Module) -> None:
+    """Runs the commands from `begin` up to `end`, unless the call is stopped."""
+    with Builder(module, RUN_COMMANDS, [STRUCT, INT64, INT64]) as builder:
+        context, begin, end = builder.arguments
+        arguments = arguments_of(context)
+        commands = header_of(context)[PlanHeader.COMMANDS].as_pointer(INT64)
+        next_command = builder.variable(begin)
+        with builder.while_true() as stop_if:
+            number = next_command.get()
+            stop_if(workspace.is_stopped(context) | (number >= end))
+            command = commands + number * abi.COMMAND_FIELDS
+            opcode = command[0]
+            next_command.set(number + 1)
             context[CallContext.STEP] = number
-            with code.if_then(opcode.equals(Opcode.LAUNCH)):
-                _launch(code, context, number, (first, second, frame[third]), frame + fourth)
-            with code.if_then(opcode.equals(Opcode.RESET)):
-                frame[first] = 0
-            with code.if_then(opcode.equals(Opcode.SHARE)):
-                frame[first] = _share(code, context, row, frame[second], frame[third])
-            with code.if_then(opcode.equals(Opcode.SPLIT)), code.if_then(frame[first] > 0):
-                kernel, work = code.function_address(PARTS), frame[Slot.WORK]
-                code.call(thread_pool.LAUNCH, None, context, kernel, 0, frame[first], work)
-                following.set(end)
-            with code.if_then(opcode.equals(Opcode.TEST)):
-                with code.if_then(frame[first] >= frame[second]):
-                    following.set(fourth)
+            with builder.if_then(opcode.equals(Opcode.LAUNCH)):
+                _launch(builder, context, number, _read(command, abi.LaunchFields))
+            with builder.if_then(opcode.equals(Opcode.RESET)):
+                arguments[_read(command, abi.ResetFields).counter_slot] = 0
+            with builder.if_then(opcode.equals(Opcode.SHARE)):
+                _share_iterations(builder, context, command)
+            with builder.if_then(opcode.equals(Opcode.SPLIT)):
+                count = arguments[_read(command, abi.SplitFields).count_slot]
+                with builder.if_then(count > 0):
+                    kernel, work = builder.function_address(RUN_MICRO_BATCHES), arguments[Slot.WORK]
+                    builder.call(thread_pool.LAUNCH, None, context, kernel, 0, count, work)
+                    next_command.set(end)
+            with builder.if_then(opcode.equals(Opcode.TEST)):
+                test = _read(command, abi.TestFields)
+                with builder.if_then(arguments[test.counter_slot] >= arguments[test.trips_slot]):
+                    next_command.set(test.exit_command)
                 with (
-                    code.if_then(third.not_equals(0)),
-                    code.if_then(~frame[third].as_pointer(BOOL)[0]),
+                    builder.if_then(test.condition_slot.not_equals(0)),
+                    builder.if_then(~arguments[test.condition_slot].as_pointer(BOOL)[0]),
                 ):
-                    following.set(fourth)
-            with code.if_then(opcode.equals(Opcode.SWAP)):
-                frame[first], frame[second] = frame[second], frame[first]
-            with code.if_then(opcode.equals(Opcode.REPEAT)):
-                frame[first] += 1
-                following.set(second)
-                code.call(thread_pool.POLL, None, context, _WORK_OF_AN_ITERATION)
+                    next_command.set(test.exit_command)
+            with builder.if_then(opcode.equals(Opcode.SWAP)):
+                swap = _read(command, abi.SwapFields)
+                buffer, other_buffer = arguments[swap.slot], arguments[swap.other_slot]
+                arguments[swap.slot], arguments[swap.other_slot] = other_buffer, buffer
+            with builder.if_then(opcode.equals(Opcode.REPEAT)):
+                repeat = _read(command, abi.RepeatFields)
+                arguments[repeat.counter_slot] += 1
+                next_command.set(repeat.test_command)
+                builder.call(thread_pool.POLL, None, context, _WORK_OF_AN_ITERATION)
 
 
 def _launch(
-    code: Builder, context: Pointer, step: Value, arguments: tuple[Value, ...], work: Pointer
+    builder: Builder, context: Pointer, number: Value, launch: abi.LaunchFields[Value]
 ) -> None:
-    profile, start = context[CallContext.PROFILE], code.variable(0)
-    with code.if_then(profile.not_equals(0)):
-        start.set(thread_pool.now(code))
-    code.call(thread_pool.LAUNCH, None, context, *arguments, work[0])
-    with code.if_then(profile.not_equals(0)):
-        counters = profile.as_pointer(INT64) + step * abi.PROFILE_FIELDS
-        atomics.fetch_add(
-            counters, (thread_pool.now(code) - start.get()) / context[CallContext.COPIES]
-        )
-        atomics.fetch_add(counters + 1, 1)
-        atomics.fetch_add(counters + 2, work[1])
+    arguments = arguments_of(context)
+    tasks, work = arguments[launch.tasks_slot], arguments[launch.work_slot]
+    profile, start = context[CallContext.PROFILE], builder.variable(0)
+    with builder.if_then(profile.not_equals(0)):
+        start.set(system.now(builder))
+    builder.call(thread_pool.LAUNCH, None, context, launch.kernel, launch.operands, tasks, work)
+    with builder.if_then(profile.not_equals(0)):
+        counters = profile.as_pointer(INT64) + number * len(ProfileField)
+        # Threads that run private copies overlap, so each adds only its share of the time.
+        duration = (system.now(builder) - start.get()) / context[CallContext.COPIES]
+        atomics.fetch_add(counters + ProfileField.NANOSECONDS, duration)
+        atomics.fetch_add(counters + ProfileField.LAUNCHES, 1)
+        atomics.fetch_add(counters + ProfileField.OPERATIONS, arguments[launch.work_slot + 1])
 
 
-def _share(code: Builder, context: Pointer, row: Pointer, trips: Value, work: Value) -> Value:
-    """Returns how many iterations are done. The rest share each of their kernels as usual."""
-    count = context[CallContext.THREADS]
-    shared = (count > 1).select(trips / count * count, 0)
-    kernel = code.function_address(_ITERATIONS)
-    code.call(thread_pool.LAUNCH, None, context, kernel, row.address(), shared, work)
-    return shared
+def _share_iterations(builder: Builder, context: Pointer, command: Pointer) -> None:
+    """The iterations that are left over run one by one, and share each kernel as usual."""
+    arguments, share = arguments_of(context), _read(command, abi.ShareFields)
+    threads = context[CallContext.THREADS]
+    count = (threads > 1).select(arguments[share.trips_slot] / threads * threads, 0)
+    kernel, work = builder.function_address(_RUN_ITERATIONS), arguments[share.work_slot]
+    builder.call(thread_pool.LAUNCH, None, context, kernel, command.address(), count, work)
+    arguments[share.counter_slot] = count
 
 
-def _emit_iterations(module: Module) -> None:
-    """A kernel whose tasks are iterations. It runs them in a one-thread copy of the context."""
-    with Builder(module, _ITERATIONS, [CELLS, CELLS, INT64, INT64, Address(UINT8)]) as code:
-        context, row, begin, end, memory = code.arguments
-        table = context[CallContext.TABLE].as_pointer(INT64)
-        own, shift = private_context(code, context, memory)
-        frame = frame_of(own)
-        last = table[PlanHeader.FIRST_SCRATCH] + table[PlanHeader.SCRATCH_COUNT]
-        with code.loop(last - frame[Slot.PRIVATE_COUNT], last) as cell:
-            frame[cell] += shift
-        # The body starts after this step and the loop's test.
+def _emit_run_iterations(module: Module) -> None:
+    """A kernel whose tasks are iterations, and whose operands are the loop's SHARE command."""
+    with Builder(module, _RUN_ITERATIONS, thread_pool.KERNEL_PARAMETERS) as builder:
+        context, command, begin, end, thread_memory = builder.arguments
+        header, share = header_of(context), _read(command, abi.ShareFields)
+        private, distance = workspace.private_context(builder, context, thread_memory)
+        arguments = arguments_of(private)
+        # The private buffers were placed in the first thread's area.
+        scratch_end = header[PlanHeader.FIRST_SCRATCH_SLOT] + header[PlanHeader.SCRATCH_COUNT]
+        with builder.loop(scratch_end - arguments[Slot.PRIVATE_COUNT], scratch_end) as slot:
+            arguments[slot] += distance
+        # The body starts after this command and the loop's test.
         body = context[CallContext.STEP] + 2
-        with code.loop(begin, end) as iteration:
-            frame[row[1]] = iteration
-            code.call(STEPS, None, own, body, row[4])
+        with builder.loop(begin, end) as iteration:
+            arguments[share.counter_slot] = iteration
+            builder.call(RUN_COMMANDS, None, private, body, share.repeat_command)

@@ -1,7 +1,7 @@
-"""The generated function through which Python runs every plan.
+"""The built-in function through which Python runs every plan: the host of the C interface.
 
-It is a built-in function that reads its arguments' array structures itself, so a call costs no
-Python beyond the call. See `runtime.plan` for the frame, and `LinkedPlan` for the results.
+No other generated code knows CPython or NumPy. It reads the structures of its arrays itself, so a
+call costs no Python beyond the call. `runtime.native` loads it, and `LinkedPlan` lists its results.
 """
 
 from __future__ import annotations
@@ -10,201 +10,190 @@ from functools import cache
 
 from llvmlite import ir
 
-from onnxjit.backends.cpu.native import batch_split, executor, thread_pool
-from onnxjit.backends.cpu.native.executor import aligned
-from onnxjit.backends.cpu.native.thread_pool import CELLS
-from onnxjit.base.dtypes import INT32, INT64, UINT8
+from onnxjit.backends.cpu.native import workspace
+from onnxjit.backends.cpu.native.c_interface import executor_module
+from onnxjit.backends.cpu.native.workspace import STRUCT
+from onnxjit.base.dtypes import INT32, INT64
 from onnxjit.codegen.isa.target import Target
 from onnxjit.codegen.llvm.builder import Builder, Module
 from onnxjit.codegen.llvm.object_code import assemble
 from onnxjit.codegen.llvm.values import Pointer, Value, llvm_type
 from onnxjit.passes.dump import Dump
-from onnxjit.runtime import abi
-from onnxjit.runtime.abi import CallContext, GuardResult, PlanHeader, PortField, Slot, Status
-from onnxjit.runtime.native import ENTRY
+from onnxjit.runtime import abi, native
+from onnxjit.runtime.abi import CallContext, CallResult, PlanHeader, PortField, Slot
+
+_CHECK_SIGNALS = "onnxjit_python_check_signals"
 
 # NumPy's array structure, in 64-bit words. The type is the last word of Python's object header.
-_HEADER = object.__basicsize__ // 8
-_TYPE = _HEADER - 1
-_DATA, _RANK, _SIZES, _, _BASE, _DESCRIPTOR, _FLAGS = range(_HEADER, _HEADER + 7)
+_OBJECT_WORDS = object.__basicsize__ // abi.FIELD_BYTES
+_TYPE = _OBJECT_WORDS - 1
+_DATA, _RANK, _SIZES, _, _BASE, _DESCRIPTOR, _FLAGS = range(_OBJECT_WORDS, _OBJECT_WORDS + 7)
 _ROW_MAJOR_AND_ALIGNED, _WRITABLE = 0x101, 0x400
 # From this size on, the C library tends to give memory back to the system.
-_MIN_RECYCLED_BYTES = 128 << 10
+_MIN_POOLED_BYTES = 128 << 10
 
-# In estimated cycles. Below the first, waiting to get the GIL back could cost more than the call.
+# In estimated cycles. Below this, waiting to get the GIL back could cost more than the call.
 _WORK_WORTH_RELEASING = 20_000
-_WORK_WORTH_WAKING = 60_000
 
 
 @cache
 def launcher_code(target: Target) -> bytes:
-    module = Module(target)
-    thread_pool.emit(module)
-    batch_split.emit(module)
-    executor.emit(module)
-    with Builder(module, ENTRY, [CELLS, CELLS, INT64], INT64) as code:
-        _Entry(code).emit()
+    """The executor and Python's entry to it, as one object."""
+    module = executor_module(target)
+    _emit_check_signals(module)
+    with Builder(module, native.ENTRY, [STRUCT, STRUCT, INT64], INT64) as builder:
+        _Entry(builder).emit()
     return assemble(module, "launcher", Dump()).code
 
 
+def _emit_check_signals(module: Module) -> None:
+    """The poll function. It takes the GIL back to run signal handlers, which may raise."""
+    with Builder(module, _CHECK_SIGNALS, [INT64], INT64) as builder:
+        [thread_state] = builder.arguments
+        builder.call("PyEval_RestoreThread", None, thread_state)
+        has_raised = builder.call("PyErr_CheckSignals", INT32)
+        builder.call("PyEval_SaveThread", INT64)
+        builder.ret(has_raised.convert(INT64))
+
+
 class _Entry:
-    def __init__(self, code: Builder) -> None:
-        self.code = code
-        holder, self.arguments, self.argument_count = code.arguments
-        self.table = holder[_DATA].as_pointer(INT64)
-        workspace = self.arguments[0].as_pointer(INT64)
-        self.context = workspace[_DATA].as_pointer(INT64)
-        self.capacity = workspace[_SIZES].as_pointer(INT64)[0]
-        self.frame = executor.frame_of(self.context)
+    """Its `self` is an array with the plan's header. It gets a workspace, and then the inputs."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        header_array, self.objects, self.object_count = builder.arguments
+        self.header = header_array[_DATA].as_pointer(INT64)
+        self.workspace_array = self.objects[0].as_pointer(INT64)
+        self.context = self.workspace_array[_DATA].as_pointer(INT64)
+        self.arguments = workspace.arguments_of(self.context)
 
     def emit(self) -> None:
-        code, table, context = self.code, self.table, self.context
-        self._miss_if(self.argument_count.not_equals(table[PlanHeader.INPUT_COUNT] + 1))
-        used = executor.head_bytes(table)
-        self._answer_if(used > self.capacity, used)
-        code.call(
-            "memcpy", INT64, self.frame, table[PlanHeader.FRAME], table[PlanHeader.FRAME_CELLS] * 8
-        )
+        builder, header, context = self.builder, self.header, self.context
+        self._miss_if(self.object_count.not_equals(header[PlanHeader.INPUT_COUNT] + 1))
+        workspace_bytes = self.workspace_array[_SIZES].as_pointer(INT64)[0]
+        self._return_unless_ok(builder.call(abi.BEGIN, INT64, header, context, workspace_bytes))
         self._read_inputs()
-        verdict = code.call(table[PlanHeader.SIZES], INT64, self.frame)
-        self._miss_if(verdict.equals(GuardResult.MISS))
-        with code.if_then(verdict.equals(GuardResult.TOO_LARGE)):
-            context[CallContext.STATUS] = Status.TOO_LARGE
-        self._answer_if(context[CallContext.STATUS].not_equals(Status.RUNNING), 0)
-        self._place_scratch(used)
-        results = self._allocate_outputs()
-        self._run()
-        with code.if_then(context[CallContext.STATUS].equals(Status.RUNNING)):
-            code.ret(results)
-        code.call("Py_DecRef", None, results)
-        self._answer_if(context[CallContext.RAISED].equals(0), 0)
+        self._return_unless_ok(builder.call(abi.PREPARE, INT64, context))
+        outputs = self._allocate_outputs()
+        with builder.if_then(self._execute().equals(CallResult.OK)):
+            builder.ret(outputs)
+        builder.call("Py_DecRef", None, outputs)
+        # Null passes on the exception of a signal handler.
+        with builder.if_then(builder.call("PyErr_Occurred", INT64).not_equals(0)):
+            builder.ret(0)
+        builder.ret(self._new_int(CallResult.STOPPED))
 
     def _imported(self, name: str) -> Value:
-        module = self.code.module.llvm
+        """The address that the loader has given to `name`."""
+        module = self.builder.module.llvm
         symbol = module.globals.get(name) or ir.GlobalVariable(module, ir.IntType(8), name)
-        return self.code.effect(INT64, 1, lambda code: code.ptrtoint(symbol, llvm_type(INT64)))
+        return self.builder.effect(INT64, 1, lambda raw: raw.ptrtoint(symbol, llvm_type(INT64)))
+
+    def _new_int(self, number: Value | int) -> Value:
+        return self.builder.call("PyLong_FromLongLong", INT64, number)
 
     def _miss_if(self, condition: Value) -> None:
-        with self.code.if_then(condition):
-            none = self._imported("onnxjit_none")
-            self.code.call("Py_IncRef", None, none)
-            self.code.ret(none)
+        with self.builder.if_then(condition):
+            none = self._imported(native.NONE)
+            self.builder.call("Py_IncRef", None, none)
+            self.builder.ret(none)
 
-    def _answer_if(self, condition: Value, number: Value | int) -> None:
-        with self.code.if_then(condition):
-            self.code.ret(self.code.call("PyLong_FromLongLong", INT64, number))
+    def _return_unless_ok(self, result: Value) -> None:
+        with self.builder.if_then(result.not_equals(CallResult.OK)):
+            self._miss_if(result.equals(CallResult.MISS))
+            self.builder.ret(self._new_int(result))
 
-    def _port(self, field: PlanHeader, number: Value) -> tuple[Pointer, Pointer]:
-        port = self.table[field].as_pointer(INT64) + number * len(PortField)
-        return port, self.frame + port[PortField.CELL]
+    def _raise_if_null(self, made: Value, *owned: Value) -> None:
+        """Pass on the exception that came with a null, and drop the references in `owned`."""
+        with self.builder.if_then(made.equals(0)):
+            for each in owned:
+                self.builder.call("Py_DecRef", None, each)
+            self.builder.ret(0)
+
+    def _port(self, ports: PlanHeader, number: Value) -> tuple[Pointer, Pointer]:
+        """A port, and its argument slots: the address, and then the sizes."""
+        port = workspace.port_of(self.header, ports, number)
+        return port, self.arguments + port[PortField.SLOT]
 
     def _read_inputs(self) -> None:
-        code = self.code
-        with code.loop(0, self.table[PlanHeader.INPUT_COUNT]) as number:
-            port, cells = self._port(PlanHeader.INPUTS, number)
-            array = self.arguments[number + 1].as_pointer(INT64)
-            self._miss_if(array[_TYPE].not_equals(self._imported("onnxjit_array_type")))
-            rank, flags = ((array + f).cast(INT32)[0].convert(INT64) for f in (_RANK, _FLAGS))
+        builder = self.builder
+        with builder.loop(0, self.header[PlanHeader.INPUT_COUNT]) as number:
+            port, slots = self._port(PlanHeader.INPUTS, number)
+            array = self.objects[number + 1].as_pointer(INT64)
+            self._miss_if(array[_TYPE].not_equals(self._imported(native.ARRAY_TYPE)))
+            rank = (array + _RANK).cast(INT32)[0].convert(INT64)
+            flags = (array + _FLAGS).cast(INT32)[0].convert(INT64)
             self._miss_if(
-                array[_DESCRIPTOR].not_equals(port[PortField.DESCRIPTOR])
+                array[_DESCRIPTOR].not_equals(port[PortField.HOST_TYPE])
                 | rank.not_equals(port[PortField.RANK])
                 | (flags & _ROW_MAJOR_AND_ALIGNED).not_equals(_ROW_MAJOR_AND_ALIGNED)
             )
-            cells[0] = array[_DATA]
-            with code.loop(0, rank) as axis:
-                cells[axis + 1] = array[_SIZES].as_pointer(INT64)[axis]
-
-    def _place_scratch(self, used: Value) -> None:
-        code, context, frame = self.code, self.context, self.frame
-        count = (frame[Slot.WORK] < _WORK_WORTH_WAKING).select(1, context[CallContext.THREAD_LIMIT])
-        stride = aligned(frame[Slot.THREAD_BYTES]) + abi.WORKER_SLOT_BYTES
-        context[CallContext.FRAME], context[CallContext.THREADS] = frame.address(), count
-        context[CallContext.TABLE] = self.table.address()
-        context[CallContext.SEATS], context[CallContext.SEAT_STRIDE] = (
-            context.address() + used,
-            stride,
-        )
-        total, spare = (
-            code.variable(used + stride * count),
-            (context.cast(UINT8) + used).cast(INT64),
-        )
-        part = code.variable(0)
-        with code.if_then(frame[Slot.ROWS] > 1):
-            self._answer_if(used * 2 > self.capacity, used * 2)
-            part.set(batch_split.choose(code, context, spare))
-        end, iterations = self.table[PlanHeader.SCRATCH_COUNT], frame[Slot.MAX_ITERATIONS]
-        first_private = (part.get() > 0).select(0, end - frame[Slot.PRIVATE_COUNT])
-        executor.place_scratch(context, self.table, total, 0, first_private)
-        # A thread's private room has a context, a frame, a seat, and then the buffers.
-        start = total.get()
-        total.set(start + (iterations > 0).select(used + stride, part.get()))
-        executor.place_scratch(context, self.table, total, end - frame[Slot.PRIVATE_COUNT], end)
-        room = total.get() - start
-        context[CallContext.PRIVATE], context[CallContext.PRIVATE_STRIDE] = (
-            context.address() + start,
-            room,
-        )
-        total.set(start + room * (iterations + frame[Slot.PARTS] < count).select(1, count))
-        self._answer_if(total.get() > self.capacity, total.get())
+            slots[0] = array[_DATA]
+            with builder.loop(0, rank) as axis:
+                slots[axis + 1] = array[_SIZES].as_pointer(INT64)[axis]
 
     def _allocate_outputs(self) -> Value:
-        code, count = self.code, self.table[PlanHeader.OUTPUT_COUNT]
-        results = code.call("PyList_New", INT64, count)
-        with code.if_then(results.equals(0)):
-            code.ret(0)
-        with code.loop(0, count) as number:
-            port, cells = self._port(PlanHeader.OUTPUTS, number)
-            owner, data = code.variable(0), code.variable(0)
-            with code.if_then((size := self._bytes_of(port, cells)) >= _MIN_RECYCLED_BYTES):
-                owner.set(self._recycled(port, size))
-                with code.if_then(owner.get().equals(0)):
-                    code.call("Py_DecRef", None, results)
-                    code.ret(0)
+        """Returns a new list of them."""
+        builder, count = self.builder, self.header[PlanHeader.OUTPUT_COUNT]
+        outputs = builder.call("PyList_New", INT64, count)
+        self._raise_if_null(outputs)
+        with builder.loop(0, count) as number:
+            port, slots = self._port(PlanHeader.OUTPUTS, number)
+            size = self._bytes_of(port, slots)
+            # These stay 0 for a small output, whose memory NumPy allocates.
+            owner, data = builder.variable(0), builder.variable(0)
+            flags = builder.variable(0, INT32)
+            with builder.if_then(size >= _MIN_POOLED_BYTES):
+                owner.set(self._borrow_from_pool(port, size))
+                self._raise_if_null(owner.get(), outputs)
                 data.set(owner.get().as_pointer(INT64)[_DATA])
-            # NumPy takes over a reference to the descriptor.
-            code.call("Py_IncRef", None, port[PortField.DESCRIPTOR])
-            kind, rank = self._imported("onnxjit_array_type"), port[PortField.RANK].convert(INT32)
-            flags = owner.get().equals(0).select(0, code.constant(_WRITABLE, INT32))
-            rest = (cells + 1, 0, data.get(), flags, 0)
-            array = code.call(
-                "onnxjit_new_array", INT64, kind, port[PortField.DESCRIPTOR], rank, *rest
-            )
-            with code.if_then(array.equals(0)):
-                code.call("Py_DecRef", None, owner.get())
-                code.call("Py_DecRef", None, results)
-                code.ret(0)
+                flags.set(_WRITABLE)
+            array = self._new_array(port, slots + 1, data.get(), flags.get())
+            self._raise_if_null(array, owner.get(), outputs)
             array.as_pointer(INT64)[_BASE] = owner.get()
-            cells[0] = array.as_pointer(INT64)[_DATA]
-            code.call("PyList_SetItem", INT32, results, number, array)
-        return results
+            slots[0] = array.as_pointer(INT64)[_DATA]
+            builder.call("PyList_SetItem", INT32, outputs, number, array)
+        return outputs
 
-    def _bytes_of(self, port: Pointer, cells: Pointer) -> Value:
-        size = self.code.variable(port[PortField.ITEM_BYTES])
-        with self.code.loop(0, port[PortField.RANK]) as axis:
-            size.set(size.get() * cells[axis + 1])
+    def _bytes_of(self, port: Pointer, slots: Pointer) -> Value:
+        size = self.builder.variable(port[PortField.ITEM_BYTES])
+        with self.builder.loop(0, port[PortField.RANK]) as axis:
+            size.set(size.get() * slots[axis + 1])
         return size.get()
 
-    def _recycled(self, port: Pointer, size: Value) -> Value:
-        """A new reference to an array of bytes, or null with an exception set."""
-        code, lent = self.code, self.code.variable(0)
-        numbers = [code.call("PyLong_FromLongLong", INT64, n) for n in (port.address(), size)]
-        with code.if_then(numbers[0].not_equals(0) & numbers[1].not_equals(0)):
-            arguments = code.stack(INT64, 2)
-            arguments[0], arguments[1] = numbers
-            recycler = self.context[CallContext.RECYCLER]
-            lent.set(code.call("PyObject_Vectorcall", INT64, recycler, arguments, 2, 0))
-        for number in numbers:
-            code.call("Py_DecRef", None, number)
+    def _new_array(self, port: Pointer, sizes: Pointer, data: Value, flags: Value) -> Value:
+        descriptor, rank = port[PortField.HOST_TYPE], port[PortField.RANK].convert(INT32)
+        # NumPy takes over a reference to the descriptor.
+        self.builder.call("Py_IncRef", None, descriptor)
+        array_type, strides, prototype = self._imported(native.ARRAY_TYPE), 0, 0
+        parameters = (array_type, descriptor, rank, sizes, strides, data, flags, prototype)
+        return self.builder.call(native.NEW_ARRAY, INT64, *parameters)
+
+    def _borrow_from_pool(self, port: Pointer, size: Value) -> Value:
+        """Call the `OutputPool`. Gives a new reference to an array of bytes, or null."""
+        builder, lent = self.builder, self.builder.variable(0)
+        key, byte_count = self._new_int(port.address()), self._new_int(size)
+        with builder.if_then(key.not_equals(0) & byte_count.not_equals(0)):
+            objects = builder.stack(INT64, 2)
+            objects[0], objects[1] = key, byte_count
+            output_pool = self.context[CallContext.HOST_DATA]
+            lent.set(builder.call("PyObject_Vectorcall", INT64, output_pool, objects, 2, 0))
+        builder.call("Py_DecRef", None, key)
+        builder.call("Py_DecRef", None, byte_count)
         return lent.get()
 
-    def _run(self) -> None:
-        code, context = self.code, self.context
-        for field in (CallContext.THREAD_STATE, CallContext.WORK_SINCE_POLL, CallContext.LAST_POLL):
-            context[field] = 0
-        context[CallContext.ROOT], context[CallContext.COPIES] = context.address(), 1
-        releases = self.frame[Slot.WORK] >= _WORK_WORTH_RELEASING
-        with code.if_then(releases):
-            context[CallContext.THREAD_STATE] = code.call("PyEval_SaveThread", INT64)
-        code.call(executor.STEPS, None, context, 0, self.table[PlanHeader.STEP_COUNT])
-        with code.if_then(releases):
-            code.call("PyEval_RestoreThread", None, context[CallContext.THREAD_STATE])
+    def _execute(self) -> Value:
+        builder, context = self.builder, self.context
+        context[CallContext.POLL] = 0
+        releases_gil = self.arguments[Slot.WORK] >= _WORK_WORTH_RELEASING
+        with builder.if_then(releases_gil):
+            # Python runs signal handlers only in its main thread.
+            main_thread = self._imported(native.MAIN_THREAD).as_pointer(INT64)[0]
+            thread = builder.call("PyThread_get_thread_ident", INT64)
+            with builder.if_then(thread.equals(main_thread)):
+                context[CallContext.POLL] = builder.function_address(_CHECK_SIGNALS)
+            context[CallContext.POLL_ARGUMENT] = builder.call("PyEval_SaveThread", INT64)
+        result = builder.call(abi.EXECUTE, INT64, context)
+        with builder.if_then(releases_gil):
+            builder.call("PyEval_RestoreThread", None, context[CallContext.POLL_ARGUMENT])
+        return result

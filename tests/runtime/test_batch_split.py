@@ -1,4 +1,4 @@
-"""Large batches run in parts, if their rows are independent."""
+"""Large batches run in micro-batches, if their samples are independent."""
 
 import numpy as np
 import pytest
@@ -20,8 +20,12 @@ def network(middle):
     )
 
 
-def feed(rows):
-    return {"x": normal(rows, 64), "shared": normal(512), "pick": np.arange(rows)[:, None] % 20}
+def feed(samples):
+    return {
+        "x": normal(samples, 64),
+        "shared": normal(512),
+        "pick": np.arange(samples)[:, None] % 20,
+    }
 
 
 def launches(session):
@@ -30,8 +34,8 @@ def launches(session):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
-def test_parts_give_the_result_of_the_whole(threads):
-    feeds = [feed(rows) for rows in (0, 1, 700, 3001)]
+def test_micro_batches_give_the_result_of_the_whole(threads):
+    feeds = [feed(samples) for samples in (0, 1, 700, 3001)]
     session = compile_and_run(
         network("LogSoftmax(b)"), *feeds, intra_op_num_threads=threads
     ).session
@@ -39,22 +43,22 @@ def test_parts_give_the_result_of_the_whole(threads):
     assert session.compilation_count == 1
 
 
-def test_rows_that_interact_stay_together():
+def test_samples_that_interact_stay_together():
     assert launches(compile_and_run(network("LogSoftmax<axis = 0>(b)"), feed(3001)).session) == 1
 
 
-def test_a_failed_check_in_a_part_names_its_node():
+def test_a_failed_check_in_a_micro_batch_names_its_node():
     session = compile_and_run(
         network("Relu(b)"), good := feed(3000), intra_op_num_threads=2
     ).session
-    for row in (0, 1500, 2999):
+    for sample in (0, 1500, 2999):
         with pytest.raises(onnxjit.InvalidArgument, match=r"lookup.*77"):
-            session.run(None, good | {"pick": 77 * (np.arange(3000) == row)[:, None]})
+            session.run(None, good | {"pick": 77 * (np.arange(3000) == sample)[:, None]})
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-def test_parts_stay_inside_their_workspace(threads, monkeypatch):
-    """These kernels need no memory of their own, so the threads' seats lie side by side."""
+def test_micro_batches_stay_inside_their_workspace(threads, monkeypatch):
+    """These kernels need no memory of their own, so the worker slots lie side by side."""
     margins, allocate = [], memory.allocate
 
     def allocate_with_margin(size):
