@@ -1,4 +1,4 @@
-"""A model with several regions, a step in Python and external data: every kind of cache record."""
+"""A model with several regions, a host operator and external data: every kind of cache record."""
 
 import numpy as np
 import onnx

@@ -86,7 +86,7 @@ def test_a_compilation_is_interrupted_and_can_be_repeated(monkeypatch, kind, mak
     assert session.run(None, FEED)[0].tolist() == [4, 5]
 
 
-def test_a_step_in_python_is_interrupted(monkeypatch):
+def test_a_host_operator_is_interrupted(monkeypatch):
     session = load()
     binding = session.io_binding()
     binding.bind_output("y")

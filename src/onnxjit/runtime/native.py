@@ -15,6 +15,7 @@ import numpy as np
 from onnxjit.base import forking
 from onnxjit.base.dtypes import DType
 from onnxjit.base.errors import Unsupported
+from onnxjit.base.llvmlite_private import LLVM_LOCK
 from onnxjit.runtime import abi
 
 ENTRY = "onnxjit_python_enter"
@@ -27,9 +28,7 @@ _METH_FASTCALL = 0x80
 _GET_ABI_VERSION, _ARRAY_CLASS, _NEW_FROM_DESCRIPTOR = 0, 2, 94
 _NUMPY_ABI_VERSION = 0x2000000
 
-# llvmlite holds this during each call of LLVM, which any thread may make by dropping a session.
-_LLVM_LOCK = llvm.ffi.lib._lock._lock
-forking.hold_across(_LLVM_LOCK)
+forking.hold_across(LLVM_LOCK)
 
 
 class _MethodDefinition(ctypes.Structure):

@@ -12,6 +12,7 @@ from onnxjit.backends.cpu.native import executor, thread_pool, workspace
 from onnxjit.backends.cpu.native.workspace import STRUCT, arguments_of, header_of
 from onnxjit.backends.cpu.size_function import ArgumentTable
 from onnxjit.base.dtypes import INT64
+from onnxjit.codegen.isa.tuning import BatchSplitTuning
 from onnxjit.codegen.llvm.builder import Builder, Module
 from onnxjit.codegen.llvm.values import Pointer, Value
 from onnxjit.ir import dims
@@ -23,11 +24,6 @@ from onnxjit.passes.schedule.schedule import Kernel, Loop
 from onnxjit.runtime.abi import CallContext, GuardResult, PlanHeader, PortField, Slot
 
 _PREPARE_MICRO_BATCH = "onnxjit_prepare_micro_batch"
-# Each micro-batch reads all the weights again. With this many cycles of work, that is hidden.
-_WORK_PER_64_WEIGHT_BYTES = 96
-# And it repeats the work that does not depend on the samples, which must be a small share.
-_WORK_PER_REPEATED_WORK = 24
-_MIN_WORK, _MIN_SCRATCH_BYTES = 200_000, 256 << 10
 _MAX_MICRO_BATCHES = 4096
 _WHOLE = -1  # In place of the bytes of a sample, for an input that every micro-batch reads whole.
 
@@ -53,7 +49,12 @@ def independent_rows(region: Region) -> Symbol | None:
 
 
 def describe(
-    table: ArgumentTable, region: Region, samples: Symbol, items: Sequence[Kernel | Loop], work: Dim
+    table: ArgumentTable,
+    region: Region,
+    samples: Symbol,
+    items: Sequence[Kernel | Loop],
+    work: Dim,
+    tuning: BatchSplitTuning = BatchSplitTuning(),  # noqa: B008
 ) -> None:
     """Fill in the argument slots that say how to cut a call."""
     ports = [*(each.tensor for each in region.inputs), *region.outputs]
@@ -63,9 +64,9 @@ def describe(
     for slot, x in enumerate(ports, first_slot):
         is_cut = x.shape[:1] == (samples.dim,)
         table.assign(slot, [dims.product(x.shape[1:]) * x.dtype.itemsize if is_cut else _WHOLE])
-    repeated = dims.substitute(work, {samples: 0}) * _WORK_PER_REPEATED_WORK
-    weights = _weight_bytes(items, samples) * _WORK_PER_64_WEIGHT_BYTES // 64
-    table.estimate(Slot.MIN_MICRO_BATCH_WORK, dims.maximum(repeated, weights) + _MIN_WORK)
+    repeated = dims.substitute(work, {samples: 0}) * tuning.work_per_repeated_work
+    weights = _weight_bytes(items, samples) * tuning.work_per_64_weight_bytes // 64
+    table.estimate(Slot.MIN_MICRO_BATCH_WORK, dims.maximum(repeated, weights) + tuning.min_work)
 
 
 def _weight_bytes(items: Sequence[Kernel | Loop], samples: Symbol) -> Dim:
@@ -101,7 +102,8 @@ def choose(builder: Builder, context: Pointer, spare: Pointer) -> Value:
         scratch = builder.variable(0)
         with builder.loop(0, header[PlanHeader.SCRATCH_COUNT]) as number:
             scratch.set(scratch.get() + scratch_sizes[number].max(0))
-        max_count = max_count.min(scratch.get() / _MIN_SCRATCH_BYTES).min(_MAX_MICRO_BATCHES).max(1)
+        useful_count = scratch.get() / builder.target.tuning.batch_split.min_scratch_bytes
+        max_count = max_count.min(useful_count).min(_MAX_MICRO_BATCHES).max(1)
         min_samples = _divide_up(samples, max_count)
         count = samples / min_samples / threads * threads
         with builder.if_then(count > 1):

@@ -11,9 +11,6 @@ from onnxjit.codegen.llvm.values import Pointer, Value
 from onnxjit.runtime import abi
 from onnxjit.runtime.abi import CallContext, CallResult, GuardResult, PlanHeader, Slot, Status
 
-# In estimated cycles. A smaller call runs on the calling thread alone.
-_WORK_WORTH_WAKING = 60_000
-
 
 def executor_module(target: Target) -> Module:
     """The executor, batch splitting and the thread pool. They call only what `system` names."""
@@ -65,7 +62,7 @@ def _emit_prepare(module: Module) -> None:
 def _lay_out_workspace(builder: Builder, context: Pointer) -> None:
     header, arguments = header_of(context), arguments_of(context)
     head, stride = workspace.head_bytes(header), workspace.worker_slot_stride(arguments)
-    is_small = arguments[Slot.WORK] < _WORK_WORTH_WAKING
+    is_small = arguments[Slot.WORK] < builder.target.tuning.threads.min_work_to_wake
     threads = is_small.select(1, context[CallContext.THREAD_LIMIT])
     context[CallContext.FRAME] = arguments.address()
     context[CallContext.THREADS] = threads

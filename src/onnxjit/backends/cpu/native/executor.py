@@ -17,7 +17,6 @@ Fields = TypeVar("Fields", bound=Any)
 
 RUN_COMMANDS, RUN_MICRO_BATCHES = "onnxjit_run_commands", "onnxjit_run_micro_batches"
 _RUN_ITERATIONS = "onnxjit_run_iterations"
-_WORK_OF_AN_ITERATION = 50
 
 
 def emit(module: Module) -> None:
@@ -32,6 +31,7 @@ def _read(command: Pointer, fields: type[Fields]) -> Fields:
 
 def _emit_run_commands(module: Module) -> None:
     """Runs the commands from `begin` up to `end`, unless the call is stopped."""
+    iteration_work = module.target.tuning.threads.iteration_work
     with Builder(module, RUN_COMMANDS, [STRUCT, INT64, INT64]) as builder:
         context, begin, end = builder.arguments
         arguments = arguments_of(context)
@@ -73,7 +73,7 @@ def _emit_run_commands(module: Module) -> None:
                 repeat = _read(command, abi.RepeatFields)
                 arguments[repeat.counter_slot] += 1
                 next_command.set(repeat.test_command)
-                builder.call(thread_pool.POLL, None, context, _WORK_OF_AN_ITERATION)
+                builder.call(thread_pool.POLL, None, context, iteration_work)
 
 
 def _launch(

@@ -32,9 +32,6 @@ _ROW_MAJOR_AND_ALIGNED, _WRITABLE = 0x101, 0x400
 # From this size on, the C library tends to give memory back to the system.
 _MIN_POOLED_BYTES = 128 << 10
 
-# In estimated cycles. Below this, waiting to get the GIL back could cost more than the call.
-_WORK_WORTH_RELEASING = 20_000
-
 
 @cache
 def launcher_code(target: Target) -> bytes:
@@ -185,7 +182,8 @@ class _Entry:
     def _execute(self) -> Value:
         builder, context = self.builder, self.context
         context[CallContext.POLL] = 0
-        releases_gil = self.arguments[Slot.WORK] >= _WORK_WORTH_RELEASING
+        min_work = builder.target.tuning.threads.min_work_to_release_gil
+        releases_gil = self.arguments[Slot.WORK] >= min_work
         with builder.if_then(releases_gil):
             # Python runs signal handlers only in its main thread.
             main_thread = self._imported(native.MAIN_THREAD).as_pointer(INT64)[0]

@@ -26,14 +26,6 @@ def now(builder: Builder) -> Value:
     return seconds * 1_000_000_000 + nanoseconds
 
 
-def pause(builder: Builder) -> None:
-    """Tell the processor that this thread is spinning."""
-    if builder.target.is_x86:
-        builder.call("llvm.x86.sse2.pause", None)
-    else:
-        builder.call("llvm.aarch64.hint", None, builder.constant(1, INT32))
-
-
 def yield_core(builder: Builder) -> None:
     builder.call("sched_yield", INT32)
 

@@ -12,6 +12,7 @@ from enum import IntEnum
 from onnxjit.backends.cpu.native import system, workspace
 from onnxjit.backends.cpu.native.workspace import STRUCT, worker_slot_of
 from onnxjit.base.dtypes import INT64, UINT8
+from onnxjit.codegen.isa.spin import pause
 from onnxjit.codegen.llvm import atomics
 from onnxjit.codegen.llvm.builder import Address, Builder, Module
 from onnxjit.codegen.llvm.values import Pointer, Value
@@ -23,13 +24,9 @@ _TAKE_TASKS, _WORKER = "onnxjit_take_tasks", "onnxjit_worker"
 # The context, the operands, the first task, the end of the tasks, and the thread's own memory.
 KERNEL_PARAMETERS = (STRUCT, STRUCT, INT64, INT64, Address(UINT8))
 
-# In estimated cycles. Less work than the first does not repay a second thread's cache misses.
-_WORK_PER_THREAD = 7_000
+# In estimated cycles. Where tasks allow, no chunk is longer, so that a stopped call ends soon.
 _WORK_BETWEEN_POLLS = 4_000_000
-_CHUNKS_PER_THREAD = 12
 _NANOSECONDS_BETWEEN_POLLS = 100_000_000
-# A waiting thread offers its core this often, in case there are more threads than cores.
-_SPINS_BETWEEN_YIELDS = 256
 
 # A mailbox holds one of these, or the address of an offered worker slot.
 _IDLE, _ASLEEP, _BUSY = range(3)
@@ -116,16 +113,18 @@ def _emit_take_tasks(module: Module) -> None:
 
 
 def _emit_launch(module: Module) -> None:
+    tuning = module.target.tuning.threads
     with Builder(module, LAUNCH, [STRUCT, INT64, INT64, INT64, INT64]) as builder:
         context, kernel, operands, tasks, work = builder.arguments
         with builder.if_then(tasks < 1):
             builder.ret()
-        threads = (work / _WORK_PER_THREAD).min(context[CallContext.THREADS]).min(tasks).max(1)
+        useful_threads = (work / tuning.min_work_per_thread).min(tasks)
+        threads = useful_threads.min(context[CallContext.THREADS]).max(1)
         with builder.if_then(threads.equals(1) & (work < _WORK_BETWEEN_POLLS)):
             _run_tasks(builder, context, kernel, operands, (0, tasks), worker_slot_of(context, 0))
             builder.call(POLL, None, context, work)
             builder.ret()
-        chunks = (threads * _CHUNKS_PER_THREAD).max(work / _WORK_BETWEEN_POLLS)
+        chunks = (threads * tuning.chunks_per_thread).max(work / _WORK_BETWEEN_POLLS)
         chunk_tasks = (tasks / chunks).max(1)
         with builder.loop(0, threads) as number:
             slot = worker_slot_of(context, number)
@@ -172,6 +171,7 @@ def _offer_slots(builder: Builder, context: Pointer, threads: Value) -> None:
 
 def _await_slot(builder: Builder, slot: Pointer) -> None:
     """Take an offer back, or wait for the worker that has accepted it."""
+    tuning = builder.target.tuning.threads
     mailbox, done = slot[WorkerSlot.MAILBOX], slot + WorkerSlot.DONE
     with builder.if_then(mailbox.not_equals(0) & atomics.load(done).equals(0)):
         is_accepted = ~atomics.replace(mailbox.as_pointer(INT64), slot.address(), _IDLE)
@@ -179,13 +179,14 @@ def _await_slot(builder: Builder, slot: Pointer) -> None:
         with builder.if_then(is_accepted), builder.while_true() as stop_if:
             stop_if(atomics.load(done).not_equals(0))
             spins.set(spins.get() + 1)
-            system.pause(builder)
-            with builder.if_then((spins.get() % _SPINS_BETWEEN_YIELDS).equals(0)):
+            pause(builder)
+            with builder.if_then((spins.get() % tuning.spins_between_yields).equals(0)):
                 system.yield_core(builder)
 
 
 def _emit_worker(module: Module) -> None:
     """A worker's thread, which never ends."""
+    tuning = module.target.tuning.threads
     with Builder(module, _WORKER, [STRUCT], INT64) as builder:
         [worker] = builder.arguments
         mailbox = worker + WorkerField.MAILBOX
@@ -201,11 +202,11 @@ def _emit_worker(module: Module) -> None:
                 atomics.store(mailbox, _IDLE)
                 atomics.store(slot + WorkerSlot.DONE, 1)
                 spins.set(0)
-            system.pause(builder)
+            pause(builder)
             spins.set(spins.get() + 1)
-            with builder.if_then((spins.get() % _SPINS_BETWEEN_YIELDS).equals(0)):
+            with builder.if_then((spins.get() % tuning.spins_between_yields).equals(0)):
                 moment = system.now(builder)
-                is_first_yield = spins.get().equals(_SPINS_BETWEEN_YIELDS)
+                is_first_yield = spins.get().equals(tuning.spins_between_yields)
                 idle_since.set(is_first_yield.select(moment, idle_since.get()))
                 system.yield_core(builder)
                 spin = atomics.load(worker + WorkerField.SPIN_NANOSECONDS)
