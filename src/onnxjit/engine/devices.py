@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.engine.providers import match_sizes
 from onnxjit.engine.segment_functions import SegmentFunction, Values
 from onnxjit.engine.segments import DeviceRegion
 from onnxjit.ir.analysis.shape_values import MAX_ELEMENTS
@@ -18,16 +17,17 @@ from onnxjit.runtime.workspace import Workspace
 _MAX_SHAPES = 256
 
 
-def link_device(stage: DeviceRegion, exported: Container[int | None]) -> SegmentFunction:
+def link_device(segment: DeviceRegion, exported: Container[int | None]) -> SegmentFunction:
     """Results in the `exported` slots go to the caller, on the host unless they are bound."""
-    region, outputs = stage.region, stage.outputs
+    region, outputs = segment.region, segment.outputs
     nodes = tuple(dict.fromkeys(node.origin for node in region.nodes))
     # Guards on elements are tested on the host.
     is_read = [each.exact is not None or each.elements is not None for each in region.inputs]
-    inputs = list(zip(stage.inputs, is_read, strict=True))
+    inputs = list(zip(segment.inputs, is_read, strict=True))
     usual: list[Destination] = ["host" if slot in exported else "device" for slot in outputs]
     on_host: list[Destination] = ["host"] * len(outputs)
     matches: dict[tuple[Any, ...], dict[Symbol, int] | None] = {}
+    # Reads a value without bringing it to the host.
     in_place: Callable[[Values, int | None], Any] = dict.__getitem__
 
     def run(values: Values, workspace: Workspace) -> int | None:
@@ -43,7 +43,7 @@ def link_device(stage: DeviceRegion, exported: Container[int | None]) -> Segment
         except KeyError:
             if len(matches) >= _MAX_SHAPES:
                 matches.clear()
-            sizes = matches[key] = match_sizes(region, arrays)
+            sizes = matches[key] = region.match(arrays)
         if sizes is None:
             return None
         destinations = on_host
@@ -51,10 +51,10 @@ def link_device(stage: DeviceRegion, exported: Container[int | None]) -> Segment
             asked: Mapping[Any, Destination] = values.destinations
             destinations = [asked.get(*pair) for pair in zip(outputs, usual, strict=True)]
         arguments = (arrays, sizes, destinations, workspace.check_running)
-        results = workspace.call_host(stage.origin, stage.function, arguments, nodes)
+        results = workspace.call_host(segment.origin, segment.function, arguments, nodes)
         values.update(zip(outputs, results, strict=True))
-        for slot in stage.dead:
+        for slot in segment.dead:
             del values[slot]
-        return stage.following
+        return segment.following
 
     return run

@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from onnxjit.base.dtypes import Array
 from onnxjit.base.errors import EPFail, OnnxJitError
 from onnxjit.engine.segments import HostFunction
 from onnxjit.frontend.extensions import Provider
-from onnxjit.ir import Dim, dims
-from onnxjit.ir.dims import Symbol
-from onnxjit.ir.region import ELEMENT_LIMIT, Region
-from onnxjit.runtime.devices import DeviceArray
-
-_TENSORS: Any = (np.ndarray, DeviceArray)
-_RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
+from onnxjit.ir import dims
+from onnxjit.ir.region import Region
 
 
 def compile_for_provider(provider: Provider, region: Region) -> HostFunction:
@@ -30,7 +22,7 @@ def compile_for_provider(provider: Provider, region: Region) -> HostFunction:
         raise EPFail(f"{provider.name} cannot compile its part of the model: {error!r}") from error
 
     def call(*arrays: Any) -> Sequence[Array] | None:
-        sizes = match_sizes(region, arrays)
+        sizes = region.match(arrays)
         if sizes is None:
             return None
         results = run(arrays, sizes)
@@ -44,29 +36,3 @@ def compile_for_provider(provider: Provider, region: Region) -> HostFunction:
         return results
 
     return call
-
-
-def match_sizes(region: Region, arrays: Sequence[Any]) -> dict[Symbol, int] | None:
-    """The values of the region's symbols, or None if it is not right for these inputs."""
-    pairs: list[tuple[Dim, int]] = []
-    for expected, array in zip(region.inputs, arrays, strict=True):
-        if not isinstance(array, _TENSORS) or array.dtype != expected.tensor.dtype.numpy:
-            return None
-        if array.ndim != len(expected.sizes):
-            return None
-        if expected.exact is not None and expected.exact.tobytes() != array.tobytes():
-            return None
-        pairs += zip(expected.sizes, array.shape, strict=True)
-        if expected.elements is not None:
-            elements = [*zip(expected.elements, map(int, array.flat), strict=False)]
-            if any(dims.symbols(dim) and abs(value) >= ELEMENT_LIMIT for dim, value in elements):
-                return None
-            pairs += elements
-    sizes: dict[Symbol, int] = {}
-    for dim, value in pairs:
-        for symbol in dims.symbols(dim):
-            sizes.setdefault(symbol, value if symbol.bounds[0] < 0 else abs(value))
-        if dims.substitute(dim, sizes) != value:
-            return None
-    holds = (_RELATIONS[relation](dims.substitute(x, sizes), 0) for x, relation in region.guards)
-    return sizes if all(holds) else None
