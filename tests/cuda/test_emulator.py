@@ -39,14 +39,14 @@ def test_a_missing_barrier(monkeypatch):
 
 
 def test_a_read_past_the_end(emulated, monkeypatch):
-    at_step = ReductionLoops._at_step
+    at_iteration = ReductionLoops._at_iteration
 
-    def one_further(rows, step):
-        seat = at_step(rows, step)
-        seat.index[rows._combined[0]] += 1
-        return seat
+    def one_further(loops, iteration):
+        position = at_iteration(loops, iteration)
+        position.index[loops._combined[0]] += 1
+        return position
 
-    monkeypatch.setattr(ReductionLoops, "_at_step", one_further)
+    monkeypatch.setattr(ReductionLoops, "_at_iteration", one_further)
     with pytest.raises(AssertionError, match="outside every buffer"):
         check_sum()
     emulated.mistakes.clear()

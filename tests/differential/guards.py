@@ -49,7 +49,7 @@ _runs = {}
 @contextmanager
 def guard_pages():
     """Sessions must be both made and run inside this block."""
-    from onnxjit.backends.cpu import plan_builder
+    from onnxjit.backends import plan_builder
     from onnxjit.backends.cpu.template import Phase
 
     link, share = Linker.link, plan_builder.share_scratch

@@ -7,8 +7,8 @@ from collections import Counter
 
 import onnxjit
 from onnxjit.backends.cpu.lowering import CPU_RULES
-from onnxjit.backends.cuda.compiler import CUDA_RULES
 from onnxjit.backends.cuda.kernels.gemm import take_columns_of_joint_product
+from onnxjit.backends.cuda.lowering import CUDA_RULES
 from onnxjit.passes.rewrite.engine import Rule
 from onnxjit.passes.rewrite.rules import GENERAL_RULES
 

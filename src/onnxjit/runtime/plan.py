@@ -1,7 +1,7 @@
 """A compiled region as plain data.
 
-A call works on a frame of 64-bit cells: sizes, task counts and the addresses of buffers. The sizes
-function checks the guards and fills in what depends on the inputs. Then the steps run in order.
+A call works on an argument table of 64-bit slots: sizes, task counts and the addresses of buffers.
+The sizes function checks the guards and fills in what depends on the inputs. Then the commands run.
 """
 
 from __future__ import annotations
@@ -15,6 +15,8 @@ from onnxjit.runtime.abi import Opcode
 
 @dataclass(frozen=True)
 class Port:
+    """An input or output. One slot holds its address, and the next ones hold its sizes."""
+
     dtype: DType
     rank: int
     cell: int
@@ -34,10 +36,12 @@ class Failure:
 
 @dataclass(frozen=True)
 class Launch:
+    """A command that runs one phase of a kernel. `operands`, `tasks` and `work` are slots."""
+
     function: str
-    operands: tuple[int, ...]  # Cells.
+    operands: tuple[int, ...]
     tasks: int
-    work: int  # The next cell counts its multiplications and additions.
+    work: int  # Estimated cycles. The next slot counts its multiplications and additions.
     kind: str  # The primitive that leads the kernel, or "loops".
     origins: tuple[str, ...]  # The model's nodes that it computes.
     failures: tuple[Failure, ...]
@@ -46,6 +50,8 @@ class Launch:
 
 @dataclass(frozen=True)
 class Control:
+    """Any other command. `Opcode` says what its fields mean."""
+
     opcode: Opcode
     fields: tuple[int, ...]
 
@@ -55,11 +61,11 @@ class Plan:
     launcher: bytes = b""  # Object code that all plans of a process share.
     objects: list[bytes] = field(default_factory=list)
     sizes_function: str = ""
-    frame: list[int] = field(default_factory=list)
-    # By cell, as bytes: loading a plan with 4-bit weights must not wait for `ml_dtypes`.
+    frame: list[int] = field(default_factory=list)  # The argument table, with its static values.
+    # By slot, as bytes: loading a plan with 4-bit weights must not wait for `ml_dtypes`.
     constants: dict[int, Array] = field(default_factory=dict)
     inputs: list[Port] = field(default_factory=list)
     outputs: list[Port] = field(default_factory=list)
-    # These cells hold sizes in bytes, until the launcher puts addresses in their place.
+    # These slots hold sizes in bytes, until a call puts addresses in their place.
     scratch: range = range(0)
     steps: list[Launch | Control] = field(default_factory=list)

@@ -12,7 +12,7 @@ from onnxjit.backends.cuda.libraries import loading
 from onnxjit.backends.cuda.libraries.cublas import CUBLAS
 from onnxjit.backends.cuda.libraries.cudnn import CUDNN
 from tests.cuda.emulator.device import Driver
-from tests.cuda.emulator.stand_ins import Cublas, Cudnn
+from tests.cuda.emulator.fakes import Cublas, Cudnn
 from tests.cuda.emulator.threads import Processor
 
 SOURCES = {}  # All the PTX of this process, with the LLVM IR that it came from.
@@ -63,7 +63,7 @@ def _note_bounds(patch, emulated):
     """The driver sees whole allocations. Kernels are held to the buffers that lie in them."""
     allocate, place, run = (
         memory.MemoryPool.allocate,
-        execution._Layout._place,
+        execution._BoundPlan._place,
         execution.Executable._run,
     )
 
@@ -79,14 +79,14 @@ def _note_bounds(patch, emulated):
         allow(block, [(0, size)])
         return block
 
-    def place_exactly(layout, sizes):
-        place(layout, sizes)
-        vars(layout).setdefault("ranges", []).extend((layout.offsets[c], sizes[c]) for c in sizes)
+    def place_exactly(bound, sizes):
+        place(bound, sizes)
+        vars(bound).setdefault("ranges", []).extend((bound.offsets[c], sizes[c]) for c in sizes)
 
-    def run_in_bounds(executable, layout, *arguments):
-        allow(executable._lane.arena(layout.end), layout.ranges)
-        run(executable, layout, *arguments)
+    def run_in_bounds(executable, bound, *arguments):
+        allow(executable._stream.arena(bound.end), bound.ranges)
+        run(executable, bound, *arguments)
 
     patch.setattr(memory.MemoryPool, "allocate", allocate_exactly)
-    patch.setattr(execution._Layout, "_place", place_exactly)
+    patch.setattr(execution._BoundPlan, "_place", place_exactly)
     patch.setattr(execution.Executable, "_run", run_in_bounds)

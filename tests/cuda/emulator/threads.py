@@ -117,92 +117,97 @@ class Processor:
         self._run(blocks, threads, self._runtime["fibre"] if exchanges else 0)
         assert not self._state[_FAULT], FAULTS[self._state[_FAULT]]
 
-    def _context(self, code, number):
-        return _at(code, self._contexts) + code.value(number) * (_CONTEXT_BYTES // 8)
+    def _context(self, builder, number):
+        return _at(builder, self._contexts) + builder.value(number) * (_CONTEXT_BYTES // 8)
 
-    def _pause(self, code, reason):
-        thread = _at(code, self._state)[_THREAD]
-        _at(code, self._waits)[thread] = reason
-        code.call("swapcontext", INT32, *(self._context(code, n) for n in (thread, MAX_THREADS)))
+    def _pause(self, builder, reason):
+        thread = _at(builder, self._state)[_THREAD]
+        _at(builder, self._waits)[thread] = reason
+        builder.call(
+            "swapcontext", INT32, *(self._context(builder, n) for n in (thread, MAX_THREADS))
+        )
 
-    def _fault_if(self, code, condition, fault):
-        with code.if_then(condition & _at(code, self._state)[_FAULT].equals(0)):
-            _at(code, self._state)[_FAULT] = fault
+    def _fault_if(self, builder, condition, fault):
+        with builder.if_then(condition & _at(builder, self._state)[_FAULT].equals(0)):
+            _at(builder, self._state)[_FAULT] = fault
 
     def _emit_intrinsics(self, module):
         for name, field in (("thread_number", _THREAD), ("block_number", _BLOCK)):
-            with Builder(module, name, [], INT32) as code:
-                code.ret(_at(code, self._state)[field].convert(INT32))
-        with Builder(module, "barrier", []) as code:
-            self._pause(code, _BARRIER)
-        with Builder(module, "shuffle", [INT32] * 4, INT32) as code:
-            lanes, value, bit, last = (each.convert(INT64) for each in code.arguments)
+            with Builder(module, name, [], INT32) as builder:
+                builder.ret(_at(builder, self._state)[field].convert(INT32))
+        with Builder(module, "barrier", []) as builder:
+            self._pause(builder, _BARRIER)
+        with Builder(module, "shuffle", [INT32] * 4, INT32) as builder:
+            lanes, value, bit, last = (each.convert(INT64) for each in builder.arguments)
             is_partial = lanes.not_equals(-1) | last.not_equals(WARP - 1) | (bit >= WARP)
-            self._fault_if(code, is_partial, _PARTIAL)
-            thread = _at(code, self._state)[_THREAD]
-            _at(code, self._offers)[thread], _at(code, self._bits)[thread] = value, bit & WARP - 1
-            self._pause(code, _SHUFFLE)
-            code.ret(_at(code, self._answers)[thread].convert(INT32))
-        with Builder(module, "fibre", []) as code:
-            code.call(_at(code, self._state)[_ENTRY], None)
-            self._pause(code, _DONE)
+            self._fault_if(builder, is_partial, _PARTIAL)
+            thread = _at(builder, self._state)[_THREAD]
+            _at(builder, self._offers)[thread], _at(builder, self._bits)[thread] = (
+                value,
+                bit & WARP - 1,
+            )
+            self._pause(builder, _SHUFFLE)
+            builder.ret(_at(builder, self._answers)[thread].convert(INT32))
+        with Builder(module, "fibre", []) as builder:
+            builder.call(_at(builder, self._state)[_ENTRY], None)
+            self._pause(builder, _DONE)
 
     def _emit_touch(self, module):
-        with Builder(module, "touch", [Address(UINT8), INT64, INT64]) as code:
-            pointer, size, alignment = code.arguments
-            self._fault_if(code, (pointer.address() & alignment - 1).not_equals(0), _MISALIGNED)
-            offset, valid = pointer.address() - memory.address(self.heap), _at(code, self.valid)
-            with code.if_then((offset >= 0) & (offset < HEAP_BYTES - 64)):
+        with Builder(module, "touch", [Address(UINT8), INT64, INT64]) as builder:
+            pointer, size, alignment = builder.arguments
+            self._fault_if(builder, (pointer.address() & alignment - 1).not_equals(0), _MISALIGNED)
+            offset, valid = pointer.address() - memory.address(self.heap), _at(builder, self.valid)
+            with builder.if_then((offset >= 0) & (offset < HEAP_BYTES - 64)):
                 both = valid.cast(UINT8)[offset] & valid.cast(UINT8)[offset + size - 1]
-                self._fault_if(code, both.equals(0), _OUTSIDE)
+                self._fault_if(builder, both.equals(0), _OUTSIDE)
 
     def _emit_scheduler(self, module):
-        with Builder(module, "run", [INT64] * 3) as code:
-            blocks, threads, fibre = code.arguments
-            state = _at(code, self._state)
-            with code.loop(0, blocks) as block:
+        with Builder(module, "run", [INT64] * 3) as builder:
+            blocks, threads, fibre = builder.arguments
+            state = _at(builder, self._state)
+            with builder.loop(0, blocks) as block:
                 state[_BLOCK] = blocks - 1 - block
-                with code.if_then(fibre.equals(0)), code.loop(0, threads) as thread:
+                with builder.if_then(fibre.equals(0)), builder.loop(0, threads) as thread:
                     state[_THREAD] = threads - 1 - thread
-                    code.call(state[_ENTRY], None)
-                with code.if_then(fibre.not_equals(0)):
-                    self._emit_block(code, threads, fibre)
+                    builder.call(state[_ENTRY], None)
+                with builder.if_then(fibre.not_equals(0)):
+                    self._emit_block(builder, threads, fibre)
 
-    def _emit_block(self, code, threads, fibre):
-        state, waits = _at(code, self._state), _at(code, self._waits)
-        with code.loop(0, threads) as thread:
-            context = self._context(code, thread)
-            code.call("getcontext", INT32, context)
+    def _emit_block(self, builder, threads, fibre):
+        state, waits = _at(builder, self._state), _at(builder, self._waits)
+        with builder.loop(0, threads) as thread:
+            context = self._context(builder, thread)
+            builder.call("getcontext", INT32, context)
             context[_LINK], context[_STACK_SIZE] = 0, _STACK_BYTES
             context[_STACK] = thread * _STACK_BYTES + memory.address(self._stacks)
-            code.call("makecontext", None, context, fibre, code.constant(0, INT32))
-        backward = code.variable(state[_BLOCK] & 1)
-        with code.while_true() as stop_if:
-            with code.loop(0, threads, WARP) as count:
+            builder.call("makecontext", None, context, fibre, builder.constant(0, INT32))
+        backward = builder.variable(state[_BLOCK] & 1)
+        with builder.while_true() as stop_if:
+            with builder.loop(0, threads, WARP) as count:
                 self._emit_warp(
-                    code, backward.get().equals(1).select(threads - WARP - count, count)
+                    builder, backward.get().equals(1).select(threads - WARP - count, count)
                 )
             backward.set(backward.get() ^ 1)
-            with code.loop(0, threads) as thread:
-                self._fault_if(code, waits[thread].not_equals(waits[0]), _DIVERGED)
+            with builder.loop(0, threads) as thread:
+                self._fault_if(builder, waits[thread].not_equals(waits[0]), _DIVERGED)
             stop_if(waits[0].equals(_DONE) | state[_FAULT].not_equals(0))
 
-    def _emit_warp(self, code, first):
-        state, waits = _at(code, self._state), _at(code, self._waits)
-        with code.while_true() as stop_if:
-            with code.loop(first, first + WARP) as thread:
+    def _emit_warp(self, builder, first):
+        state, waits = _at(builder, self._state), _at(builder, self._waits)
+        with builder.while_true() as stop_if:
+            with builder.loop(first, first + WARP) as thread:
                 state[_THREAD] = thread
-                contexts = (self._context(code, n) for n in (MAX_THREADS, thread))
-                code.call("swapcontext", INT32, *contexts)
-            with code.loop(first, first + WARP) as thread:
-                self._fault_if(code, waits[thread].not_equals(waits[first]), _DIVERGED)
-                partner = thread ^ _at(code, self._bits)[thread]
-                _at(code, self._answers)[thread] = _at(code, self._offers)[partner]
+                contexts = (self._context(builder, n) for n in (MAX_THREADS, thread))
+                builder.call("swapcontext", INT32, *contexts)
+            with builder.loop(first, first + WARP) as thread:
+                self._fault_if(builder, waits[thread].not_equals(waits[first]), _DIVERGED)
+                partner = thread ^ _at(builder, self._bits)[thread]
+                _at(builder, self._answers)[thread] = _at(builder, self._offers)[partner]
             stop_if(waits[first].not_equals(_SHUFFLE) | state[_FAULT].not_equals(0))
 
 
-def _at(code, array):
-    return code.constant(memory.address(array)).as_pointer(INT64)
+def _at(builder, array):
+    return builder.constant(memory.address(array)).as_pointer(INT64)
 
 
 def _checked(match):

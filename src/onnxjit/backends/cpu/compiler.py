@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from onnxjit.backends import cpu
 from onnxjit.backends.cpu.constants import Constants
 from onnxjit.backends.cpu.lowering import CPU_RULES
-from onnxjit.backends.cpu.plan_builder import PlanBuilder
+from onnxjit.backends.cpu.plan_builder import CpuPlanBuilder
 from onnxjit.backends.cpu.template import LoweringContext
 from onnxjit.base.settings import Settings
 from onnxjit.codegen.isa import target as targets
@@ -24,10 +21,6 @@ from onnxjit.passes.pipeline import schedule_region
 from onnxjit.passes.schedule.layout import Layouts
 from onnxjit.passes.schedule.tiling import run_image_by_image
 from onnxjit.runtime.plan import Plan
-
-# Each module registers its own templates.
-for _module in pkgutil.walk_packages(cpu.__path__, f"{cpu.__name__}."):
-    importlib.import_module(_module.name)
 
 
 class Compiler:
@@ -49,4 +42,4 @@ class Compiler:
 
         with dump.origins.naming_failed_checks():
             schedule = schedule_region(region, lower, dump, optimize=self.settings.optimize)
-            return PlanBuilder(self.target, dump).build(region, schedule, self._constants)
+            return CpuPlanBuilder(region, schedule, self.target, self._constants, dump).build()

@@ -33,13 +33,13 @@ class Constants:
                 found[tensor] = known
             else:
                 sizes[tensor] = dims.hint(tensor.size) * tensor.dtype.itemsize
-        rounded = [-(-size // ALIGNMENT) * ALIGNMENT for size in sizes.values()]
-        block, start = memory.allocate(sum(rounded)), 0
-        for (tensor, size), step in zip(sizes.items(), rounded, strict=True):
+        padded_sizes = [-(-size // ALIGNMENT) * ALIGNMENT for size in sizes.values()]
+        block, start = memory.allocate(sum(padded_sizes)), 0
+        for (tensor, size), padded_size in zip(sizes.items(), padded_sizes, strict=True):
             data = found[tensor] = self._bytes[tensor] = block[start : start + size]
             array = data.view(tensor.dtype.numpy).reshape(views.hints(tensor.shape))
             np.copyto(array, evaluate([tensor])[0])
-            start += step
+            start += padded_size
         return [found[tensor] for tensor in tensors]
 
 

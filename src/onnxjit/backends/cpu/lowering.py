@@ -1,22 +1,53 @@
-"""The rules that bring a graph into the form that the templates take, in order of priority."""
+"""The CPU's templates, and the rules that bring a graph into their form, in order of priority."""
 
 from __future__ import annotations
 
+from onnxjit.backends.cpu.attention import kernel as attention_kernel
 from onnxjit.backends.cpu.attention import operands
-from onnxjit.backends.cpu.conv import depthwise, direct, planes, regrouping, winograd
-from onnxjit.backends.cpu.elementwise import kernel
-from onnxjit.backends.cpu.gemm import bfloat16, integers, paired, rules, thin
-from onnxjit.backends.cpu.gemm.quantized.driver import pack_blocks
-from onnxjit.backends.cpu.reduce import partial, strided_norms
+from onnxjit.backends.cpu.conv import (
+    depthwise,
+    direct,
+    planes,
+    regrouping,
+    winograd,
+    winograd_kernels,
+)
+from onnxjit.backends.cpu.elementwise import kernel as elementwise_kernel
+from onnxjit.backends.cpu.elementwise import scatters
+from onnxjit.backends.cpu.gemm import bfloat16, driver, integers, paired, rules, thin
+from onnxjit.backends.cpu.gemm.quantized import activations
+from onnxjit.backends.cpu.gemm.quantized import driver as quantized_driver
+from onnxjit.backends.cpu.reduce import kernel as reduce_kernel
+from onnxjit.backends.cpu.reduce import partial, scans, strided_norms
+from onnxjit.backends.cpu.sort import nms, top_k
 from onnxjit.backends.cpu.template import TEMPLATES, LoweringContext
 from onnxjit.backends.cpu.trees import traversal
 from onnxjit.ir import Tensor
 from onnxjit.passes.pipeline import expanded
 from onnxjit.passes.rewrite.engine import Outcome, RuleSet, rule
 
+# Importing a module registers its templates.
+TEMPLATE_MODULES = (
+    activations,
+    attention_kernel,
+    depthwise,
+    driver,
+    elementwise_kernel,
+    nms,
+    paired,
+    partial,
+    quantized_driver,
+    reduce_kernel,
+    scans,
+    scatters,
+    top_k,
+    traversal,
+    winograd_kernels,
+)
+
 
 @rule(None)
-def expand_without_template(tensor: Tensor, machine: LoweringContext) -> Outcome:
+def expand_without_template(tensor: Tensor, context: LoweringContext) -> Outcome:
     """What no rule has lowered and no template takes is computed from simpler primitives."""
     return expanded(tensor, TEMPLATES)
 
@@ -37,9 +68,9 @@ CPU_RULES = RuleSet(
     # Each of these is the only rule for its primitive.
     integers.multiply_bytes,
     integers.convolve_bytes,
-    pack_blocks,
+    quantized_driver.pack_blocks,
     operands.tile_attention,
-    kernel.pad_short_runs_together,
+    elementwise_kernel.pad_short_runs_together,
     partial.reduce_in_parts,
     strided_norms.normalize_in_passes,
     traversal.lay_out_trees,

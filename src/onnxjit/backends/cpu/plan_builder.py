@@ -1,8 +1,9 @@
-"""Generates the kernels of a schedule, and wires them into a `Plan`."""
+"""The CPU's plans: object code, an argument table, and a flat list of commands with jumps."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
@@ -12,16 +13,16 @@ from onnxjit.backends.cpu.native.python_entry import launcher_code
 from onnxjit.backends.cpu.plan_text import plan_lines
 from onnxjit.backends.cpu.size_function import MAX_REDUCTION_LENGTH, SIZES, ArgumentTable
 from onnxjit.backends.cpu.template import TEMPLATES, KernelWriter, Routine
+from onnxjit.backends.plan_builder import PlanBuilder
 from onnxjit.base import progress
 from onnxjit.base.errors import error_context
 from onnxjit.codegen.isa.target import Target
 from onnxjit.codegen.llvm.builder import Module
 from onnxjit.codegen.llvm.object_code import assemble
-from onnxjit.ir import dims
+from onnxjit.ir import Tensor, dims
 from onnxjit.ir.dims import Dim, Symbol
-from onnxjit.ir.region import Region
+from onnxjit.ir.region import Region, RegionInput
 from onnxjit.passes.dump import Dump
-from onnxjit.passes.schedule.memory_plan import share_scratch
 from onnxjit.passes.schedule.schedule import Buffer, Kernel, Loop, Schedule, kernels
 from onnxjit.runtime.abi import Opcode, Slot
 from onnxjit.runtime.plan import Control, Launch, Plan, Port
@@ -31,178 +32,178 @@ _LAUNCH_WORK = 40
 
 
 @dataclass(frozen=True)
-class _Function:
+class _CompiledPhase:
     name: str
     sizes: tuple[Symbol, ...]
     tasks: Dim
     work: Dim
-    work_cell: int  # The next cell counts the operations.
+    work_slot: int  # The next slot counts the operations.
 
 
-class PlanBuilder:
-    def __init__(self, target: Target, dump: Dump) -> None:
-        self.target, self.dump = target, dump
-        self.plan = Plan(launcher_code(target))
-        self.frame = ArgumentTable()
-        self._cells: dict[Buffer, int] = {}
-        self._functions: dict[Hashable, list[_Function]] = {}
+class CpuPlanBuilder(PlanBuilder[list[_CompiledPhase], Plan]):
+    runs_iterations_in_parallel = True
+
+    def __init__(
+        self, region: Region, schedule: Schedule, target: Target, constants: Constants, dump: Dump
+    ) -> None:
+        super().__init__(region, schedule)
+        self._target, self._constants, self._dump = target, constants, dump
+        self._plan = Plan(launcher_code(target))
+        self._table = ArgumentTable()
         self._objects: dict[bytes, None] = {}
-        self._sources: dict[str, str] = {}
+        self._sources: dict[str, str] = {}  # Where the dump has each function.
+        self._private_slots = 0
         self._thread_bytes: list[Dim] = []
         self._independent_trips: list[Dim] = []
+        self._batch_size: Symbol | None = None  # Set if a call may run as micro-batches.
+        self._work: Dim = 0  # Estimated cycles of the commands so far, within the innermost loop.
 
-    def build(self, region: Region, schedule: Schedule, constants: Constants) -> Plan:
-        plan, frame = self.plan, self.frame
-        self._place_ports(region, schedule)
-        self._place_scratch(schedule)
-        read = {x: buffer for k in kernels(schedule.items) for x, buffer in k.buffers.items()}
-        folded = [x for x in read if x.foldable]
-        self._cells.update((read[x], frame.add()) for x in folded)
-        rows = self._rows_to_split(region, schedule)
-        plan.steps += [Control(Opcode.SPLIT, (int(Slot.PARTS),))] if rows else []
-        frame.estimate(Slot.WORK, work := self._add_steps(schedule.items))
-        if rows:
-            batch_split.describe(frame, region, rows, schedule.items, work)
-        frame.assign(Slot.THREAD_BYTES, self._thread_bytes)
-        frame.assign(Slot.MAX_ITERATIONS, self._independent_trips)
-        cells = [self._cells[read[x]] for x in folded]
-        progress.report("packing weights")
-        plan.constants = dict(zip(cells, constants.arrays(folded), strict=True))
-        sizes = assemble(frame.sizes_module(region.guards, self.target), "plan", self.dump, [SIZES])
-        plan.objects, [plan.sizes_function] = [*self._objects, sizes.code], sizes.names
-        plan.frame = frame.cells
-        self._sources.update(zip(sizes.names, sizes.sources, strict=True))
-        self.dump.write_plan(region, lambda: plan_lines(plan, self._sources))
-        return plan
+    def _add_input(self, described: RegionInput, *, is_read: bool) -> int:
+        tensor, slot = described.tensor, self._table.add_input(described)
+        self._plan.inputs.append(Port(tensor.dtype, tensor.rank, slot))
+        return slot
 
-    def _rows_to_split(self, region: Region, schedule: Schedule) -> Symbol | None:
-        is_split = any(k.loop and k.loop.is_independent for k in kernels(schedule.items))
-        return batch_split.independent_rows(region) if self.plan.scratch and not is_split else None
+    def _add_output(self, tensor: Tensor) -> int:
+        # Even an empty array must have strides that fit.
+        filled = dims.product(dims.maximum(size, 1) for size in tensor.shape)
+        self._table.limit(filled * tensor.dtype.itemsize)
+        slot = self._table.add(1 + tensor.rank)
+        self._plan.outputs.append(Port(tensor.dtype, tensor.rank, slot))
+        for axis, size in enumerate(tensor.shape):
+            self._table.assign(slot + 1 + axis, [size])
+        return slot
 
-    def _place_ports(self, region: Region, schedule: Schedule) -> None:
-        for described in region.inputs:
-            tensor, cell = described.tensor, self.frame.add_input(described)
-            self.plan.inputs.append(Port(tensor.dtype, tensor.rank, cell))
-            if tensor in schedule.buffers:
-                self._cells[schedule.buffers[tensor]] = cell
-        for tensor, buffer in zip(region.outputs, schedule.outputs, strict=True):
-            # Even an empty array must have strides that fit.
-            filled = dims.product(dims.maximum(size, 1) for size in tensor.shape)
-            self.frame.limit(filled * tensor.dtype.itemsize)
-            cell = self._cells[buffer] = self.frame.add(1 + tensor.rank)
-            self.plan.outputs.append(Port(tensor.dtype, tensor.rank, cell))
-            for axis, size in enumerate(tensor.shape):
-                self.frame.assign(cell + 1 + axis, [size])
+    def _add_scratch(
+        self, buffers: Sequence[Buffer], *, is_private: bool
+    ) -> list[tuple[Buffer, int]]:
+        """The first slot asks for the largest of the buffers' sizes.
 
-    def _place_scratch(self, schedule: Schedule) -> None:
-        every = list(kernels(schedule.items))
-        private = {kernel.target for kernel in every if kernel.is_private}
-        slots = share_scratch(schedule.items, {*schedule.outputs, *private})
-        private_slots = share_scratch(every, {kernel.target for kernel in every} - private)
-        first = len(self.frame.cells)
-        for slot in slots:
-            self._place_slot(slot)
-        first_private = len(self.frame.cells)
-        for slot in private_slots:
-            self._place_slot(slot)
-        self.plan.scratch = range(first, len(self.frame.cells))
-        self.frame.assign(Slot.PRIVATE_COUNT, [self.plan.scratch.stop - first_private])
+        If they differ, a slot follows for each size. It holds that size negated, which asks for a
+        part of the first slot's memory.
+        """
+        table, plan = self._table, self._plan
+        sizes = list(dict.fromkeys(buffer.bytes for buffer in buffers))
+        whole = table.add()
+        table.assign(whole, sizes)
+        slots = dict.fromkeys(sizes, whole)
+        for size in sizes:
+            table.limit(size)
+            if len(sizes) > 1:
+                slots[size] = table.add()
+                table.assign(slots[size], [-size])
+        end = len(table.slots)
+        plan.scratch = range(plan.scratch.start if plan.scratch else whole, end)
+        if is_private:
+            self._private_slots += end - whole
+        return [(buffer, slots[buffer.bytes]) for buffer in buffers]
 
-    def _place_slot(self, buffers: Sequence[Buffer]) -> None:
-        frame, sizes = self.frame, list(dict.fromkeys(buffer.bytes for buffer in buffers))
-        frame.assign(whole := frame.add(), sizes)
-        cells = {size: frame.add() if len(sizes) > 1 else whole for size in sizes}
-        for size, cell in cells.items():
-            frame.limit(size)
-            if cell != whole:
-                frame.assign(cell, [-size])
-        self._cells.update((buffer, cells[buffer.bytes]) for buffer in buffers)
+    def _begin(self, constants: Collection[Buffer]) -> None:
+        plan, table = self._plan, self._table
+        if not plan.scratch:
+            plan.scratch = range(len(table.slots), len(table.slots))
+        table.assign(Slot.PRIVATE_COUNT, [self._private_slots])
+        self._slots.update((buffer, table.add()) for buffer in constants)
+        is_tiled = any(k.loop and k.loop.is_independent for k in kernels(self.schedule.items))
+        if plan.scratch and not is_tiled:
+            self._batch_size = batch_split.independent_rows(self.region)
+        if self._batch_size:
+            plan.steps.append(Control(Opcode.SPLIT, (int(Slot.PARTS),)))
 
-    def _cell(self, buffer: Buffer) -> int:
-        """An empty buffer has no writer, and so no place: it is given the harmless null cell."""
-        if buffer not in self._cells:
-            self._cells[buffer] = self.frame.holding(0)
-        return self._cells[buffer]
+    def _slot_for_unplaced(self) -> int:
+        """A null address is harmless for a buffer without elements."""
+        return self._table.holding(0)
 
-    def _add_steps(self, items: Sequence[Kernel | Loop]) -> Dim:
-        """Returns their work."""
-        work: Dim = 0
-        for item in items:
-            work += self._add_loop(item) if isinstance(item, Loop) else self._add_kernel(item)
-        return work
-
-    def _add_loop(self, loop: Loop) -> Dim:
-        steps = self.plan.steps
-        counter = self.frame.add_counter(loop.tag.counter)
-        steps += [Control(Opcode.RESET, (counter,))] * 2
-        test = len(steps) - 1
-        work = self._add_steps(loop.body)
-        steps += [Control(Opcode.SWAP, tuple(map(self._cell, pair))) for pair in loop.states]
-        steps.append(Control(Opcode.REPEAT, (counter, test)))
-        condition = self._cell(loop.condition) if loop.condition else 0
-        trips, work = self.frame.holding(loop.trips), (work + _LAUNCH_WORK) * loop.trips
-        steps[test] = Control(Opcode.TEST, (counter, trips, condition, len(steps)))
+    @contextmanager
+    def _loop(self, loop: Loop) -> Iterator[None]:
+        """The commands are RESET or SHARE, TEST, the body, a SWAP for each state, and REPEAT."""
+        commands, table = self._plan.steps, self._table
+        counter = table.add_counter(loop.tag.counter)
+        start, test = len(commands), len(commands) + 1
+        # The second keeps a place for the TEST, whose jump target is known only after the body.
+        commands += [Control(Opcode.RESET, (counter,))] * 2
+        work_before, self._work = self._work, 0
+        yield
+        commands += [Control(Opcode.SWAP, tuple(map(self._slot, pair))) for pair in loop.states]
+        repeat = len(commands)
+        commands.append(Control(Opcode.REPEAT, (counter, test)))
+        condition = self._slot(loop.condition) if loop.condition else 0
+        trips = table.holding(loop.trips)
+        commands[test] = Control(Opcode.TEST, (counter, trips, condition, repeat + 1))
+        work = (self._work + _LAUNCH_WORK) * loop.trips
+        self._work = work_before + work
         if loop.tag.is_independent:
             self._independent_trips.append(loop.trips)
-            self.frame.estimate(cell := self.frame.add(), work)
-            steps[test - 1] = Control(Opcode.SHARE, (counter, trips, cell, len(steps) - 1))
-        return work
+            work_slot = table.add()
+            table.estimate(work_slot, work)
+            commands[start] = Control(Opcode.SHARE, (counter, trips, work_slot, repeat))
 
-    def _add_kernel(self, kernel: Kernel) -> Dim:
-        frame, structure = self.frame, kernel.structure()
-        if structure not in self._functions:
-            progress.report(f"generating kernel {len(self._functions) + 1}")
-            self._limit_sizes(kernel)
-            self._functions[structure] = self._generate(kernel)
-        buffers = [self._cell(buffer) for buffer in (kernel.target, *kernel.buffers.values())]
-        work: Dim = 0
-        for function in self._functions[structure]:
-            sizes = [frame.holding(symbol.dim) for symbol in function.sizes]
-            operands = (frame.holding(kernel.start), *buffers, *sizes)
-            tasks = frame.holding(function.tasks)
-            self.plan.steps.append(
-                Launch(
-                    function.name,
-                    operands,
-                    tasks,
-                    function.work_cell,
-                    kernel.kind,
-                    kernel.origins,
-                    kernel.failures,
-                    kernel.title,
-                )
+    def _generate(self, kernel: Kernel) -> list[_CompiledPhase]:
+        self._limit_sizes(kernel)
+        writer, table = KernelWriter(kernel, self._target), self._table
+        TEMPLATES.write(writer)
+        functions = [phase.function.name for phase in writer.phases]
+        assembled = assemble(writer.module, kernel.kind, self._dump, functions)
+        self._objects[assembled.code] = None
+        self._sources.update(zip(assembled.names, assembled.sources, strict=True))
+        for routine in writer.routines:
+            self._objects[_routine_code(routine, self._target)] = None
+        compiled = []
+        for name, phase in zip(assembled.names, writer.phases, strict=True):
+            table.limit(phase.thread_bytes)
+            self._thread_bytes.append(phase.thread_bytes)
+            work_slot = table.add(2)
+            table.estimate(work_slot, phase.work)
+            table.estimate(work_slot + 1, phase.operations)
+            compiled.append(
+                _CompiledPhase(name, tuple(phase.sizes), phase.task_count, phase.work, work_slot)
             )
-            work += function.work + _LAUNCH_WORK
-        return work
+        return compiled
 
     def _limit_sizes(self, kernel: Kernel) -> None:
         for tensor in kernel.nodes:
-            self.frame.limit(tensor.size)
+            self._table.limit(tensor.size)
         if (anchor := kernel.anchor) is not None and anchor.size != 0:
             with error_context(kernel.title):
-                self.frame.limit(anchor.inputs[0].size // anchor.size, MAX_REDUCTION_LENGTH)
+                self._table.limit(anchor.inputs[0].size // anchor.size, MAX_REDUCTION_LENGTH)
 
-    def _generate(self, kernel: Kernel) -> list[_Function]:
-        writer = KernelWriter(kernel, self.target)
-        TEMPLATES[None if kernel.anchor is None else kernel.anchor.op](writer)
-        code = assemble(
-            writer.module, kernel.kind, self.dump, [p.function.name for p in writer.phases]
-        )
-        self._objects[code.code] = None
-        self._sources.update(zip(code.names, code.sources, strict=True))
-        for routine in writer.routines:
-            self._objects[_routine_code(routine, self.target)] = None
-        functions = []
-        for name, phase in zip(code.names, writer.phases, strict=True):
-            self.frame.limit(phase.thread_bytes)
-            self._thread_bytes.append(phase.thread_bytes)
-            cell = self.frame.add(2)
-            self.frame.estimate(cell, phase.work)
-            self.frame.estimate(cell + 1, phase.operations)
-            functions.append(
-                _Function(name, tuple(phase.sizes), phase.task_count, phase.work, cell)
+    def _add_launches(self, kernel: Kernel, code: list[_CompiledPhase]) -> None:
+        table = self._table
+        buffers = [self._slot(buffer) for buffer in (kernel.target, *kernel.buffers.values())]
+        for phase in code:
+            sizes = [table.holding(symbol.dim) for symbol in phase.sizes]
+            operands = (table.holding(kernel.start), *buffers, *sizes)
+            launch = Launch(
+                phase.name,
+                operands,
+                table.holding(phase.tasks),
+                phase.work_slot,
+                kernel.kind,
+                kernel.origins,
+                kernel.failures,
+                kernel.title,
             )
-        return functions
+            self._plan.steps.append(launch)
+            self._work += phase.work + _LAUNCH_WORK
+
+    def _finish(self, constants: Mapping[int, Tensor]) -> Plan:
+        plan, table, region = self._plan, self._table, self.region
+        table.estimate(Slot.WORK, self._work)
+        if self._batch_size:
+            batch_split.describe(table, region, self._batch_size, self.schedule.items, self._work)
+        table.assign(Slot.THREAD_BYTES, self._thread_bytes)
+        table.assign(Slot.MAX_ITERATIONS, self._independent_trips)
+        progress.report("packing weights")
+        arrays = self._constants.arrays(list(constants.values()))
+        plan.constants = dict(zip(constants, arrays, strict=True))
+        # Last, since everything above may add guards.
+        module = table.sizes_module(region.guards, self._target)
+        sizes = assemble(module, "plan", self._dump, [SIZES])
+        plan.objects = [*self._objects, sizes.code]
+        [plan.sizes_function] = sizes.names
+        plan.frame = table.slots
+        self._sources.update(zip(sizes.names, sizes.sources, strict=True))
+        self._dump.write_plan(region, lambda: plan_lines(plan, self._sources))
+        return plan
 
 
 @cache

@@ -15,15 +15,15 @@ def plan_lines(plan: Plan, sources: Mapping[str, str]) -> Iterator[str]:
     for role, ports in (("input", plan.inputs), ("output", plan.outputs)):
         yield from (f"{role} {x.dtype} of rank {x.rank} in cell {x.cell}" for x in ports)
     yield f"scratch in the cells from {plan.scratch.start} to {plan.scratch.stop}"
-    for cell, value in enumerate(plan.frame):
-        if (data := plan.constants.get(cell)) is not None:
-            yield f"cell {cell}: {data.nbytes} bytes, {xxhash.xxh3_64_hexdigest(data.data)}"
+    for slot, value in enumerate(plan.frame):
+        if (data := plan.constants.get(slot)) is not None:
+            yield f"cell {slot}: {data.nbytes} bytes, {xxhash.xxh3_64_hexdigest(data.data)}"
         elif value:
-            yield f"cell {cell}: {value}"
-    for step in plan.steps:
-        if isinstance(step, Launch):
-            cells = f"{list(step.operands)}, tasks {step.tasks}, work {step.work}"
-            yield f"launch {sources[step.function]} {cells}  # {step.title!r}"
-            yield from (f"  may raise {x.error.__name__}: {x.message}" for x in step.failures)
+            yield f"cell {slot}: {value}"
+    for command in plan.steps:
+        if isinstance(command, Launch):
+            slots = f"{list(command.operands)}, tasks {command.tasks}, work {command.work}"
+            yield f"launch {sources[command.function]} {slots}  # {command.title!r}"
+            yield from (f"  may raise {x.error.__name__}: {x.message}" for x in command.failures)
         else:
-            yield f"control {int(step.opcode)} {list(step.fields)}  # {step.opcode.name}"
+            yield f"control {int(command.opcode)} {list(command.fields)}  # {command.opcode.name}"

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
+from onnxjit.backends.templates import BaseKernelWriter, TemplateRegistry
 from onnxjit.base.dtypes import INT64, UINT8, DType
 from onnxjit.base.settings import Settings
 from onnxjit.codegen.isa.target import Target
@@ -15,15 +16,13 @@ from onnxjit.codegen.llvm import atomics
 from onnxjit.codegen.llvm.builder import Address, Module
 from onnxjit.codegen.llvm.values import Pointer, Value
 from onnxjit.codegen.loops.emitter import KernelBuilder
-from onnxjit.codegen.loops.expressions import TARGET, ExprBuilder
+from onnxjit.codegen.loops.expressions import TARGET
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim, Symbol
-from onnxjit.ir.tensor import Primitive, Tensor
+from onnxjit.ir.tensor import Tensor
 from onnxjit.passes.schedule.layout import Layouts
 from onnxjit.passes.schedule.schedule import Kernel
 from onnxjit.runtime.abi import ALIGNMENT, CallContext, Status
-
-F = TypeVar("F", bound=Callable[..., object])
 
 
 @dataclass(frozen=True)
@@ -42,17 +41,8 @@ class LoweringContext:
         return self.settings.precision == "bfloat16" and "avx512bf16" in self.target.features
 
 
-TEMPLATES: dict[Primitive | None, Callable[[KernelWriter], object]] = {}
-
-
-def template(anchor: Primitive | None) -> Callable[[F], F]:
-    """Register the function that writes kernels around this anchor."""
-
-    def register(function: F) -> F:
-        TEMPLATES[anchor] = function
-        return function
-
-    return register
+TEMPLATES: TemplateRegistry[KernelWriter] = TemplateRegistry()
+template = TEMPLATES.register
 
 
 class Routine(Protocol):
@@ -66,7 +56,7 @@ class Routine(Protocol):
     def __hash__(self) -> int: ...
 
 
-class KernelWriter(ExprBuilder):
+class KernelWriter(BaseKernelWriter):
     def __init__(self, kernel: Kernel, target: Target) -> None:
         super().__init__(kernel)
         self.target = target
@@ -74,17 +64,13 @@ class KernelWriter(ExprBuilder):
         self.phases: list[Phase] = []
         self.routines: dict[Routine, None] = {}
 
-    @property
-    def anchor(self) -> Tensor:
-        assert self.kernel.anchor is not None
-        return self.kernel.anchor
-
     def phase(self) -> Phase:
         """Start a function. All tasks of one phase end before the next phase begins."""
         self.phases.append(Phase(self))
         return self.phases[-1]
 
     def use(self, routine: Routine) -> str:
+        """Link the plan with a routine, and return the name by which to call it."""
         self.routines[routine] = None
         return routine.name
 
@@ -92,18 +78,18 @@ class KernelWriter(ExprBuilder):
 class Phase(KernelBuilder):
     """A function that runs a range of tasks.
 
-    Its operands are cell numbers: the first element to write, each buffer, then each symbol.
+    Its operands are argument slots: the first element to write, each buffer, then each symbol.
     """
 
     def __init__(self, writer: KernelWriter) -> None:
         parameters = (Address(INT64), Address(INT64, constant=True), INT64, INT64, Address(UINT8))
         super().__init__(writer.module, f"phase{len(writer.phases)}", parameters)
         self._context, self._operands, self._begin, self._end, self._memory = self.arguments
-        self._frame = self._context[CallContext.FRAME].as_pointer(INT64, constant=True)
+        self._table = self._context[CallContext.FRAME].as_pointer(INT64, constant=True)
         self.sizes: dict[Symbol, Value] = {}
         self.task_count: Dim = 0
         self.work: Dim = 0
-        self.operations: Dim = 0  # Multiplications and additions of products, for profiles.
+        self.operations: Dim = 0  # Multiplications and additions of GEMMs, for profiles.
         self.thread_bytes: Dim = 0
         kernel = writer.kernel
         self._buffers = [
@@ -113,7 +99,7 @@ class Phase(KernelBuilder):
         self._buffers[TARGET] += self._operand(0)
 
     def _operand(self, number: int) -> Value:
-        return self._frame[self._operands[number]]
+        return self._table[self._operands[number]]
 
     def buffer(self, number: int) -> Pointer:
         return self._buffers[number]
@@ -147,12 +133,10 @@ class Phase(KernelBuilder):
         return (self._memory + start).cast(dtype)
 
     def fail(self, check: int, value: Value, limit: Value) -> None:
-        context = self._context[CallContext.ROOT].as_pointer(INT64)
-        with self.if_then(
-            atomics.replace(context + CallContext.STATUS, Status.RUNNING, Status.CHECK_FAILED)
-        ):
-            context[CallContext.CHECK], context[CallContext.CHECK_STEP] = (
-                check,
-                self._context[CallContext.STEP],
-            )
-            context[CallContext.CHECK_VALUE], context[CallContext.CHECK_LIMIT] = value, limit
+        """Record a failed check, unless the call has already failed or been stopped."""
+        root = self._context[CallContext.ROOT].as_pointer(INT64)
+        is_first = atomics.replace(root + CallContext.STATUS, Status.RUNNING, Status.CHECK_FAILED)
+        with self.if_then(is_first):
+            command = self._context[CallContext.STEP]
+            root[CallContext.CHECK], root[CallContext.CHECK_STEP] = check, command
+            root[CallContext.CHECK_VALUE], root[CallContext.CHECK_LIMIT] = value, limit

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from onnxjit.backends.cuda.device.modules import GpuFunction
-from onnxjit.backends.cuda.plan import Launch, Library, Plan, Step
+from onnxjit.backends.cuda.plan import Command, Launch, LibraryLaunch, Plan
 from onnxjit.ir import Tensor
 from onnxjit.ir.evaluator import evaluate
 
@@ -18,26 +18,30 @@ def plan_lines(
 ) -> Iterator[str]:
     """`sources` gives each function as the dump's `FILE:FUNCTION`."""
     for role, ports in (("input", plan.inputs), ("output", plan.outputs)):
-        yield from (f"{role} {x.dtype}{list(x.shape)} in cell {x.cell}" for x in ports)
-    for cell, sizes in plan.scratch.items():
-        yield f"cell {cell}: scratch for {', '.join(sorted(map(str, sizes)))} bytes"
-    for cell, tensor in constants.items():
+        yield from (f"{role} {x.dtype}{list(x.shape)} in cell {x.slot}" for x in ports)
+    for slot, sizes in plan.scratch.items():
+        yield f"cell {slot}: scratch for {', '.join(sorted(map(str, sizes)))} bytes"
+    for slot, tensor in constants.items():
         data = np.asarray(evaluate([tensor])[0]).tobytes()
-        yield f"cell {cell}: {len(data)} bytes, {xxhash.xxh3_64_hexdigest(data)}"
-    yield from _step_lines(plan.steps, sources)
+        yield f"cell {slot}: {len(data)} bytes, {xxhash.xxh3_64_hexdigest(data)}"
+    yield from _command_lines(plan.commands, sources)
     yield from (f"may raise {x.error.__name__}: {x.message}" for x in plan.failures)
 
 
-def _step_lines(steps: Sequence[Step], sources: Mapping[GpuFunction, str]) -> Iterator[str]:
-    for step in steps:
-        if isinstance(step, Launch):
-            yield f"launch {sources[step.function]} {step.operands}, blocks {step.blocks}"
-        elif isinstance(step, Library):
-            yield f"library {_values(step.problem)} {step.operands}  # {step.problem}"
+def _command_lines(
+    commands: Sequence[Command], sources: Mapping[GpuFunction, str]
+) -> Iterator[str]:
+    for command in commands:
+        if isinstance(command, Launch):
+            yield f"launch {sources[command.function]} {command.operands}, blocks {command.blocks}"
+        elif isinstance(command, LibraryLaunch):
+            yield f"library {_values(command.problem)} {command.operands}  # {command.problem}"
         else:
-            cells = f"counter {step.counter}, condition {step.condition}, swaps {step.swaps}"
-            yield f"repeat {step.trips} times, {cells}"
-            yield from (f"  {line}" for line in _step_lines(step.body, sources))
+            slots = (
+                f"counter {command.counter}, condition {command.condition}, swaps {command.swaps}"
+            )
+            yield f"repeat {command.trips} times, {slots}"
+            yield from (f"  {line}" for line in _command_lines(command.body, sources))
 
 
 def _values(problem: object) -> object:

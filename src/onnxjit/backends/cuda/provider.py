@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 
-from onnxjit.backends.cuda.compiler import Compiler, unsupported_reason
+from onnxjit.backends.cuda.compiler import Compiler
 from onnxjit.backends.cuda.device import driver
 from onnxjit.backends.cuda.device.stream import Stream
 from onnxjit.backends.cuda.execution import Executable
+from onnxjit.backends.cuda.lowering import unsupported_reason
 from onnxjit.backends.cuda.options import Options
 from onnxjit.base.errors import Fail
 from onnxjit.frontend.extensions import CUDA, DeviceProvider
@@ -28,8 +29,8 @@ class CudaProvider(DeviceProvider):
         if deterministic and options.cudnn_conv_algo_search == "EXHAUSTIVE":
             # Timings differ between processes, and so would the algorithm.
             options = dataclasses.replace(options, cudnn_conv_algo_search="HEURISTIC")
-        self._lane = Stream(driver.device(options.device_id), options)
-        self._compiler = Compiler(self._lane, optimize=optimize, deterministic=deterministic)
+        self._stream = Stream(driver.device(options.device_id), options)
+        self._compiler = Compiler(self._stream, optimize=optimize, deterministic=deterministic)
 
     def gap(self, tensor: Tensor) -> str | None:
         reason = unsupported_reason(tensor)
@@ -39,12 +40,12 @@ class CudaProvider(DeviceProvider):
 
     def wait_for_caller(self) -> None:
         """Each use of device memory waits for the default stream by itself."""
-        if stream := self._lane.options.user_compute_stream:
-            with self._lane.device:
+        if stream := self._stream.options.user_compute_stream:
+            with self._stream.device:
                 driver.call("cuStreamSynchronize", stream)
 
     def synchronize(self) -> None:
-        self._lane.device.synchronize()
+        self._stream.device.synchronize()
 
     def compile(self, region: Region) -> Executable:
-        return Executable(self._compiler.compile(region), self._lane)
+        return Executable(self._compiler.compile(region), self._stream)

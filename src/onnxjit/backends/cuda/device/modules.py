@@ -15,8 +15,8 @@ from onnxjit.passes.dump import Dump
 
 
 class GpuFunction:
-    def __init__(self, device: Device, code: str, name: str) -> None:
-        module = int(driver.call("cuModuleLoadData", code.encode() + b"\0"))
+    def __init__(self, device: Device, ptx_text: str, name: str) -> None:
+        module = int(driver.call("cuModuleLoadData", ptx_text.encode() + b"\0"))
         device.when_dropped(self, driver.call, "cuModuleUnload", module)
         self.handle = int(driver.call("cuModuleGetFunction", module, name.encode()))
 
@@ -42,11 +42,11 @@ def source(phase: Phase) -> str:
 def load(phase: Phase, device: Device, dump: Dump) -> GpuFunction:
     """Equal phases share one function, in all sessions. Call it with the device current."""
     text, name = str(phase.module.llvm), phase.function.name
-    code = ptx(text)
+    ptx_text = ptx(text)
     stem = _stem(name, text)
     dump.write(f"{stem}.ll", lambda: text)
-    dump.write(f"{stem}.ptx", lambda: code)
-    function = _loaded.get((device, code))
+    dump.write(f"{stem}.ptx", lambda: ptx_text)
+    function = _loaded.get((device, ptx_text))
     if function is None:
-        function = _loaded[device, code] = GpuFunction(device, code, name)
+        function = _loaded[device, ptx_text] = GpuFunction(device, ptx_text, name)
     return function

@@ -59,8 +59,8 @@ class Stream:
         doubles = options.arena_extend_strategy == "kNextPowerOfTwo"
         self.pool = MemoryPool(device, options.gpu_mem_limit, doubles=doubles)
         with device:
-            self.stream = int(driver.call("cuStreamCreate", _NON_BLOCKING))
-        device.when_dropped(self, driver.call, "cuStreamDestroy", self.stream)
+            self.handle = int(driver.call("cuStreamCreate", _NON_BLOCKING))
+        device.when_dropped(self, driver.call, "cuStreamDestroy", self.handle)
         self._blocks: dict[str, DeviceBlock] = {}
         self._staging: Staging | None = None
         # None for work that has run once. Most shapes of a dynamic model never come again.
@@ -68,11 +68,11 @@ class Stream:
 
     @cached_property
     def cublas(self) -> Cublas:
-        return Cublas(self.stream, self.pool, self.options)
+        return Cublas(self.handle, self.pool, self.options)
 
     @cached_property
     def cudnn(self) -> Cudnn:
-        return Cudnn(self.stream, self.device, self.options)
+        return Cudnn(self.handle, self.device, self.options)
 
     # Memory that grows with the calls. Graphs hold its addresses, and are dropped when it moves.
 
@@ -100,47 +100,46 @@ class Stream:
 
     def launch(self, function: GpuFunction, blocks: int, arguments: tuple[int, ...]) -> None:
         parameters = arguments, (ctypes.c_int64,) * len(arguments)
+        grid, block, shared_bytes = (blocks, 1, 1), (BLOCK, 1, 1), 0
         driver.call(
             "cuLaunchKernel",
             function.handle,
-            blocks,
-            1,
-            1,
-            BLOCK,
-            1,
-            1,
-            0,
-            self.stream,
+            *grid,
+            *block,
+            shared_bytes,
+            self.handle,
             parameters,
             0,
         )
 
     def clear(self, address: int, size: int) -> None:
-        driver.call("cuMemsetD8Async", address, 0, size, self.stream)
+        driver.call("cuMemsetD8Async", address, 0, size, self.handle)
 
     def upload(self, address: int, source: Array) -> None:
         driver.call(
-            "cuMemcpyHtoDAsync", address, memory.address(source), source.nbytes, self.stream
+            "cuMemcpyHtoDAsync", address, memory.address(source), source.nbytes, self.handle
         )
 
     def download(self, target: Array, address: int) -> None:
         driver.call(
-            "cuMemcpyDtoHAsync", memory.address(target), address, target.nbytes, self.stream
+            "cuMemcpyDtoHAsync", memory.address(target), address, target.nbytes, self.handle
         )
 
     def wait(self) -> None:
-        driver.call("cuStreamSynchronize", self.stream)
+        driver.call("cuStreamSynchronize", self.handle)
 
     def replay(self, key: Hashable, enqueue: Callable[[], None]) -> None:
-        """Do what `enqueue` does, which is the same whenever `key` is: as a graph, from the second
-        time on. The first time lets the libraries allocate and search, as no capture would."""
+        """Enqueue work that is the same whenever `key` is, as a graph from the second time on.
+
+        The first time lets the libraries allocate and search, which they cannot do in a capture.
+        """
         graphs = self._graphs
         if key in graphs and graphs[key] is None:
             # Another library can spoil a capture, by waiting for the whole device.
             with suppress(EPFail):
-                graphs[key] = CudaGraph(self.device, self.stream, enqueue)
+                graphs[key] = CudaGraph(self.device, self.handle, enqueue)
         if graph := graphs.get(key):
-            driver.call("cuGraphLaunch", graph.handle, self.stream)
+            driver.call("cuGraphLaunch", graph.handle, self.handle)
         else:
             enqueue()
             graphs[key] = None

@@ -23,7 +23,7 @@ CUDNN_CONVOLUTION = Primitive("convolution", Role.ANCHOR, in_memory=(0, 1), take
 
 
 @rule(linalg.CONVOLUTION)
-def convolve_with_cudnn(tensor: Tensor, machine: LoweringContext) -> Outcome:
+def convolve_with_cudnn(tensor: Tensor, context: LoweringContext) -> Outcome:
     x, weights = tensor.inputs
     window, pads = tensor.attrs["window"], tensor.attrs["pads"]
     if tensor.size == 0 or weights.size == 0:
@@ -37,14 +37,14 @@ def convolve_with_cudnn(tensor: Tensor, machine: LoweringContext) -> Outcome:
     if len(pads) == 1:
         x, weights, shape = x.unsqueeze(1), weights.unsqueeze(0), (shape[0], 1, *shape[1:])
         pads, strides, dilations = ((0, 0), *pads), (1, *strides), (1, *dilations)
-    channels_last = machine.options.prefer_nhwc and len(pads) == 2
+    channels_last = context.options.prefer_nhwc and len(pads) == 2
     weights = weights.move_axis(-1, 0)
     if not channels_last:
         x, weights = x.move_axis(-1, 1), weights.move_axis(-1, 1)
         shape = (shape[0], shape[-1], *shape[1:-1])
     result = node(
         CUDNN_CONVOLUTION,
-        [_dense(each, machine.layouts) for each in (x, weights)],
+        [_dense(each, context.layouts) for each in (x, weights)],
         tensor.dtype,
         shape,
         channels_last=channels_last,
@@ -67,12 +67,12 @@ def _as_reduction(tensor: Tensor) -> Tensor:
     padded = linalg.pad_spatial(x, tensor.attrs["pads"])
     windows = linalg.patches(padded, kernel, tensor.attrs["window"])
     in_group = features // (x.shape[-1] // channels)
-    spread = ir.reindex(
+    per_feature = ir.reindex(
         windows,
         (*windows.shape[:-1], channels, features),
         lambda *i: (*i[:-2], i[-1] // in_group * channels + i[-2]),
     )
-    return (spread * weights).sum(range(len(kernel) + 1, spread.rank - 1))
+    return (per_feature * weights).sum(range(len(kernel) + 1, per_feature.rank - 1))
 
 
 @template(CUDNN_CONVOLUTION)
@@ -88,4 +88,4 @@ def write_convolution(writer: KernelWriter) -> None:
         operands.append((access.buffer, 0))
     x_shape, weight_shape, result_shape = shapes
     problem = Convolution(anchor.dtype, x_shape, weight_shape, result_shape, **attrs)
-    writer.steps.append(LibraryCall(problem, tuple(operands)))
+    writer.launches.append(LibraryCall(problem, tuple(operands)))

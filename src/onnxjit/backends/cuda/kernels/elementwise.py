@@ -1,4 +1,4 @@
-"""The schedule of kernels without an anchor: a thread for each element, or for a run of four."""
+"""The schedule of kernels without an anchor: a thread for each element, or for a vector of four."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ VECTOR_WIDTH = 4
 # The float32 elements that memory delivers at once.
 _SECTOR = 8
 # Fewer elements than this leave the GPU with threads to spare.
-_MIN_FOR_RUNS = 1 << 16
+_MIN_ELEMENTS_FOR_VECTORS = 1 << 16
 # Past this, arithmetic and not memory bounds a kernel.
-_MAX_OPERATIONS_IN_RUNS = 128
+_MAX_OPERATIONS_FOR_VECTORS = 128
 
 
 @template(None)
@@ -35,14 +35,14 @@ def write_elements(writer: KernelWriter, index: Sequence[Dim], result: Result) -
     nest = LoopNest([result.value, result.place], [(symbols_of(index), result.place.offset)])
     [axes] = nest.groups
     counts = [extent(axis) for axis in axes]
-    in_runs = (
-        not dims.known_at_most(dims.product(counts), _MIN_FOR_RUNS)
+    uses_vectors = (
+        not dims.known_at_most(dims.product(counts), _MIN_ELEMENTS_FOR_VECTORS)
         and counts[-1] % VECTOR_WIDTH == 0
         and writer.alignment == VECTOR_WIDTH
-        and nest.operations <= _MAX_OPERATIONS_IN_RUNS
-        and _is_aligned_run(nest, result.place, axes[-1])
+        and nest.operations <= _MAX_OPERATIONS_FOR_VECTORS
+        and _is_aligned_vector(nest, result.place, axes[-1])
     )
-    if in_runs:
+    if uses_vectors:
         counts[-1] //= VECTOR_WIDTH
     across = _transposed_axis(nest, axes)
     if across is not None:
@@ -55,19 +55,21 @@ def write_elements(writer: KernelWriter, index: Sequence[Dim], result: Result) -
     ):
         digits = phase.split(number, counts)
         if across is not None:
-            row, rows = phase.index(digits[across] * _SECTOR + digits.pop()), extent(axes[across])
+            # That axis was cut into tiles, and the last digit counts within a tile.
+            row = phase.index(digits[across] * _SECTOR + digits.pop())
+            rows = extent(axes[across])
             stack.enter_context(phase.if_then(row < rows))
             digits[across] = phase.as_dim(row, rows)
-        position = ExprEmitter(phase, dict(zip(axes, digits, strict=True)), axes=nest.index)
-        if in_runs:
-            _write_run(nest, position, axes[-1], result)
+        emitter = ExprEmitter(phase, dict(zip(axes, digits, strict=True)), axes=nest.index)
+        if uses_vectors:
+            _write_vector(nest, emitter, axes[-1], result)
         else:
-            position.write(result)
+            emitter.write(result)
 
 
 def _transposed_axis(nest: LoopNest, axes: Sequence[Symbol]) -> int | None:
     """An outer axis along which a read has its neighbours. A warp then covers a tile of both."""
-    for read in (term for term in nest.terms if isinstance(term, Access)):
+    for read in (expr for expr in nest.terms if isinstance(expr, Access)):
         for number, axis in enumerate(axes[:-1]):
             if likely(extent(axis)) >= _SECTOR and nest.stride(read, axis) == 1:
                 stride = nest.stride(read, axes[-1])
@@ -76,27 +78,26 @@ def _transposed_axis(nest: LoopNest, axes: Sequence[Symbol]) -> int | None:
     return None
 
 
-def _is_aligned_run(nest: LoopNest, access: Access, axis: Symbol) -> bool:
+def _is_aligned_vector(nest: LoopNest, access: Access, axis: Symbol) -> bool:
     if access.conditions or access.dtype.itemsize > 8 or nest.stride(access, axis) != 1:
         return False
-    return (
-        dims.substitute(dims.substitute(access.offset, nest.index), {axis: 0}) % VECTOR_WIDTH == 0
-    )
+    start = dims.substitute(dims.substitute(access.offset, nest.index), {axis: 0})
+    return start % VECTOR_WIDTH == 0
 
 
-def _write_run(nest: LoopNest, start: ExprEmitter, axis: Symbol, result: Result) -> None:
+def _write_vector(nest: LoopNest, start: ExprEmitter, axis: Symbol, result: Result) -> None:
     """Memory moves in vectors. Arithmetic stays scalar, as it is on the chip."""
-    run = [
-        start.at({axis: start.index[axis] * VECTOR_WIDTH + step}) for step in range(VECTOR_WIDTH)
+    lanes = [
+        start.at({axis: start.index[axis] * VECTOR_WIDTH + lane}) for lane in range(VECTOR_WIDTH)
     ]
-    reads = [term for term in nest.terms if isinstance(term, Access) and term is not result.place]
+    reads = [expr for expr in nest.terms if isinstance(expr, Access) and expr is not result.place]
     for read in reversed(reads):
-        if _is_aligned_run(nest, read, axis):
-            vector = _stored(run[0].pointer(read)).load(VECTOR_WIDTH)
-            for step, position in enumerate(run):
-                position.supply(read, vector.lane(step).convert(read.dtype))
-    target = _stored(run[0].pointer(result.place))
-    target.store(_join([position.value(result.value).convert(target.dtype) for position in run]))
+        if _is_aligned_vector(nest, read, axis):
+            vector = _stored(lanes[0].pointer(read)).load(VECTOR_WIDTH)
+            for lane, emitter in enumerate(lanes):
+                emitter.supply(read, vector.lane(lane).convert(read.dtype))
+    target = _stored(lanes[0].pointer(result.place))
+    target.store(_join([emitter.value(result.value).convert(target.dtype) for emitter in lanes]))
 
 
 def _stored(pointer: Pointer) -> Pointer:
@@ -105,9 +106,9 @@ def _stored(pointer: Pointer) -> Pointer:
 
 def _join(values: Sequence[Value]) -> Value:
     vector = values[0].splat(VECTOR_WIDTH)
-    for step, value in enumerate(values[1:], 1):
+    for lane, value in enumerate(values[1:], 1):
         vector = vector.shuffle(
-            [VECTOR_WIDTH if n == step else n for n in range(VECTOR_WIDTH)],
+            [VECTOR_WIDTH if n == lane else n for n in range(VECTOR_WIDTH)],
             value.splat(VECTOR_WIDTH),
         )
     return vector

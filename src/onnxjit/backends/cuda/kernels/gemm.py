@@ -1,4 +1,4 @@
-"""Hands products of floats to cuBLAS, which reads most views where they lie."""
+"""Hands GEMMs of floats to cuBLAS, which reads most views where they lie."""
 
 from __future__ import annotations
 
@@ -29,11 +29,11 @@ GEMM = Primitive("gemm", Role.ANCHOR, in_memory=(0, 1), takes_epilogue=False)
 
 
 def join_siblings(roots: Sequence[Tensor], dump: Dump) -> list[Tensor]:
-    """Products of one input with several weights, as for queries, keys and values, become one.
+    """GEMMs of one input with several weights, as for queries, keys and values, become one.
 
     At a small batch each of them would leave most of the GPU idle.
     """
-    by_input: dict[Tensor, list[Tensor]] = defaultdict(list)
+    by_input: dict[Tensor, list[Tensor]] = defaultdict(list)  # The weights that multiply each.
     for x in topological(roots, lambda x: x.foldable):
         if x.op is linalg.MATMUL and x.rank == 2 and x.inputs[1].foldable and not x.foldable:
             by_input[x.inputs[0]].append(x.inputs[1])
@@ -62,7 +62,7 @@ def take_columns_of_joint_product(
 
 
 @rule(linalg.MATMUL)
-def multiply_with_cublas(tensor: Tensor, machine: LoweringContext) -> Outcome:
+def multiply_with_cublas(tensor: Tensor, context: LoweringContext) -> Outcome:
     a, b = tensor.inputs
     if not tensor.dtype.is_float:
         return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)
@@ -70,7 +70,7 @@ def multiply_with_cublas(tensor: Tensor, machine: LoweringContext) -> Outcome:
     if narrow_a is not None and narrow_b is not None and narrow_a.dtype is narrow_b.dtype:
         a, b = narrow_a, narrow_b
     return node(
-        GEMM, [_as_matrices(x, machine.layouts) for x in (a, b)], tensor.dtype, tensor.shape
+        GEMM, [_as_matrices(x, context.layouts) for x in (a, b)], tensor.dtype, tensor.shape
     )
 
 
@@ -89,34 +89,38 @@ def _as_matrices(x: Tensor, layouts: Layouts) -> Tensor:
     offset = layouts.offset(x, index)
     if not is_immediate(views.base(x)) and _describe(offset, index, x.shape):
         return x
-    steps = strides(offset, index)
+    axis_strides = strides(offset, index)
     # A copy that keeps the inner axis reads and writes neighbours.
-    return views.store(x.transposed).transposed if steps and steps[-2] == 1 else views.store(x)
+    return (
+        views.store(x.transposed).transposed
+        if axis_strides and axis_strides[-2] == 1
+        else views.store(x)
+    )
 
 
 def _describe(offset: Dim, index: Sequence[Dim], shape: Shape) -> Matrices | None:
     """How cuBLAS finds the elements at `offset`, if it can."""
-    steps, own = strides(offset, index), symbols_of(index)
+    axis_strides, own = strides(offset, index), symbols_of(index)
     # A loop's counter has no scope, and changes between calls.
-    if steps is None or any(s.scope is None and s not in own for s in dims.symbols(offset)):
+    if axis_strides is None or any(s.scope is None and s not in own for s in dims.symbols(offset)):
         return None
-    batch = [pair for pair in zip(shape[:-2], steps, strict=False) if pair[0] != 1]
+    # cuBLAS takes one stride for the whole batch, so its axes must join into one.
+    batch = [pair for pair in zip(shape[:-2], axis_strides, strict=False) if pair[0] != 1]
     if any(far != near * size for (_, far), (size, near) in itertools.pairwise(batch)):
         return None
     stride = batch[-1][1] if batch else 0
-    rows, columns = zip(shape[-2:], steps[-2:], strict=True)
-    for is_transposed, ((count, pitch), (length, step)) in enumerate(
-        [(rows, columns), (columns, rows)]
-    ):
+    rows, columns = zip(shape[-2:], axis_strides[-2:], strict=True)
+    for is_transposed, outer, inner in ((False, rows, columns), (True, columns, rows)):
+        (count, pitch), (length, inner_stride) = outer, inner
         pitch = length if count == 1 else pitch
-        fits = (length == 1 or step == 1) and dims.known_at_most(length, pitch)
+        fits = (length == 1 or inner_stride == 1) and dims.known_at_most(length, pitch)
         if fits and dims.bounds(stride)[0] >= 0:
-            return Matrices(bool(is_transposed), pitch, stride)
+            return Matrices(is_transposed, pitch, stride)
     return None
 
 
 @template(GEMM)
-def write_product(writer: KernelWriter) -> None:
+def write_gemm(writer: KernelWriter) -> None:
     anchor, layouts, operands = writer.anchor, [], []
     for x in anchor.inputs:
         index = fresh_index(x.shape)
@@ -127,7 +131,7 @@ def write_product(writer: KernelWriter) -> None:
         layouts.append(layout)
         first = dims.substitute(access.offset, dict.fromkeys(symbols_of(index), 0))
         operands.append((access.buffer, first))
-    *batch, rows, columns = anchor.shape
+    *batch, m, n = anchor.shape
     left = anchor.inputs[0]
-    problem = GemmProblem(left.dtype, dims.product(batch), rows, columns, left.shape[-1], *layouts)
-    writer.steps.append(LibraryCall(problem, tuple(operands)))
+    problem = GemmProblem(left.dtype, dims.product(batch), m, n, left.shape[-1], *layouts)
+    writer.launches.append(LibraryCall(problem, tuple(operands)))

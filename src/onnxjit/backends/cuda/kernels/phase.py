@@ -24,13 +24,13 @@ from onnxjit.passes.schedule.schedule import Kernel
 # The driver compiles PTX for whichever later GPU it has, so this one form serves them all.
 NVPTX = Target("cuda", "nvptx64-nvidia-cuda", "sm_75", frozenset({"ptx70"}), 16, 255)
 BLOCK, WARP = 256, 32
-_SHARED_SPACE = 3
+_SHARED_SPACE, _SHARED_NAME = 3, "exchanged"
 
 
 class Reporting(enum.Enum):
     """The parameters of a function that has checks."""
 
-    STATUS = enum.auto()  # Three cells: the failed check or 0, its value, and its limit.
+    STATUS = enum.auto()  # Three numbers: the failed check or 0, its value, and its limit.
     FIRST_CHECK = enum.auto()  # What the plan calls the kernel's check 0.
 
 
@@ -39,7 +39,7 @@ Parameter = int | Symbol | Reporting
 
 
 class Phase(KernelBuilder):
-    """Runs as `blocks` blocks of `BLOCK` threads. It gains a parameter when that is first used."""
+    """Runs as `blocks` blocks of `BLOCK` threads. Parameters are added as they are used."""
 
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(Module(NVPTX), kernel.kind, [])
@@ -121,10 +121,10 @@ class Phase(KernelBuilder):
         """The value of the thread whose number differs in `bit`. The whole block must call it."""
         if bit < WARP:
             return self._shuffle(value, bit)
-        cells = self._shared_cells(value.dtype)
-        cells[self.thread] = value
+        shared = self._shared_memory(value.dtype)
+        shared[self.thread] = value
         self.call("llvm.nvvm.barrier0", None)
-        other = cells[self.thread ^ bit]
+        other = shared[self.thread ^ bit]
         self.call("llvm.nvvm.barrier0", None)
         return other
 
@@ -138,18 +138,16 @@ class Phase(KernelBuilder):
         operands = every_lane, retype(value, INT32), distance, last_lane
         return retype(self.call("llvm.nvvm.shfl.sync.bfly.i32", INT32, *operands), value.dtype)
 
-    def _shared_cells(self, dtype: DType) -> Pointer:
+    def _shared_memory(self, dtype: DType) -> Pointer:
+        """An element for each thread of the block, which all of them can reach."""
         module = self.module.llvm
-        if "cells" not in module.globals:
+        if _SHARED_NAME not in module.globals:
             kind = ir.ArrayType(llvm_type(INT64), BLOCK)
-            cells = ir.GlobalVariable(module, kind, "cells", _SHARED_SPACE)
-            cells.linkage, cells.align, cells.type = (
-                "internal",
-                8,
-                ir.PointerType(None, _SHARED_SPACE),
-            )
+            variable = ir.GlobalVariable(module, kind, _SHARED_NAME, _SHARED_SPACE)
+            variable.linkage, variable.align = "internal", 8
+            variable.type = ir.PointerType(None, _SHARED_SPACE)
         raw = self.effect(
-            INT64, 1, lambda code: code.addrspacecast(module.globals["cells"], POINTER)
+            INT64, 1, lambda builder: builder.addrspacecast(module.globals[_SHARED_NAME], POINTER)
         )
         return Pointer(raw, dtype)
 

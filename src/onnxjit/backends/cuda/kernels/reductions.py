@@ -1,8 +1,8 @@
-"""Templates for what works along rows: reductions and pools, softmax, norms, scans and ranking."""
+"""Templates for what works along axes: reductions and pools, softmax, norms, scans and ranking."""
 
 from __future__ import annotations
 
-from onnxjit.backends.cuda.kernels.reduce_loops import MANY_ROWS, ReductionLoops
+from onnxjit.backends.cuda.kernels.reduce_loops import MANY_REDUCTIONS, ReductionLoops
 from onnxjit.backends.cuda.kernels.template import KernelWriter, LoweringContext, template
 from onnxjit.base import dtypes
 from onnxjit.base.dtypes import INT64
@@ -20,27 +20,27 @@ from onnxjit.passes.rewrite.engine import Outcome, rule
 from onnxjit.passes.schedule.layout import fresh_index
 
 # The elements in a part of a long reduction: where they are neighbours, and where they are not.
-_PART_OF_A_ROW, _PART_OF_A_COLUMN = 2048, 128
+_CONTIGUOUS_PART, _STRIDED_PART = 2048, 128
 _MIN_PARTS, _MAX_PARTS = 8, 4096
-# One block takes too long over a longer row.
-_LONGEST_ROW = 1 << 16
-# `top_k` passes over a row twice for each element that it chooses.
+# One block takes too long over a longer reduction.
+_MAX_LENGTH_IN_A_BLOCK = 1 << 16
+# `top_k` passes over its axis twice for each element that it chooses.
 MAX_CHOSEN = 1024
 
 
 @rule(reductions.REDUCE)
-def reduce_in_parts(tensor: Tensor, machine: LoweringContext) -> Outcome:
-    """A block cannot wait for another, so a long row with few neighbours takes two kernels."""
+def reduce_in_parts(tensor: Tensor, context: LoweringContext) -> Outcome:
+    """A block cannot wait for another, so reductions that are long and few take two kernels."""
     [x], axes, combine = tensor.inputs, tensor.attrs["axes"], tensor.attrs["combine"]
-    order = [axis for axis in machine.layouts.order(x) if x.shape[axis] != 1]
+    order = [axis for axis in context.layouts.order(x) if x.shape[axis] != 1]
     length = dims.product(x.shape[axis] for axis in axes)
-    unit = _PART_OF_A_ROW if order and order[-1] in axes else _PART_OF_A_COLUMN
+    unit = _CONTIGUOUS_PART if order and order[-1] in axes else _STRIDED_PART
     if "is_staged" in tensor.attrs or dims.known_at_most(length, unit * _MIN_PARTS):
         return None
-    if dims.known_at_most(MANY_ROWS, tensor.size) and isinstance(length, int):
+    if dims.known_at_most(MANY_REDUCTIONS, tensor.size) and isinstance(length, int):
         return None
     kept = [axis for axis in range(x.rank) if axis not in axes]
-    combined = sorted(axes, key=machine.layouts.order(x).index)
+    combined = sorted(axes, key=context.layouts.order(x).index)
     x = x.permute([*kept, *combined]).reshape((*tensor.shape, length))
     parts = dims.minimum(dims.maximum(length // unit, 1), _MAX_PARTS)
     share = dims.ceildiv(length, parts)
@@ -57,20 +57,20 @@ def reduce_in_parts(tensor: Tensor, machine: LoweringContext) -> Outcome:
 
 
 @rule(reductions.SOFTMAX, reductions.LOG_SOFTMAX, reductions.NORMALIZE)
-def expand_long_rows(tensor: Tensor, machine: LoweringContext) -> Outcome:
-    """Plain reductions can spread a row over the whole GPU."""
+def expand_long_reductions(tensor: Tensor, context: LoweringContext) -> Outcome:
+    """Plain reductions can spread their elements over the whole GPU."""
     assert tensor.op.expand is not None
     length = dims.product(tensor.shape[axis] for axis in tensor.attrs["axes"])
-    return tensor.op.expand(tensor) if dims.hint(length) > _LONGEST_ROW else None
+    return tensor.op.expand(tensor) if dims.hint(length) > _MAX_LENGTH_IN_A_BLOCK else None
 
 
 @template(*FORMULAS)
-def write_rows(writer: KernelWriter) -> None:
+def write_reduction(writer: KernelWriter) -> None:
     anchor, axes = writer.anchor, writer.anchor.attrs["axes"]
     index, element, result = reduction_exprs(writer, axes)
     with writer.phase() as phase:
-        rows = ReductionLoops(phase, [element, result.value, result.place], index, axes)
-        FORMULAS[anchor.op](rows, anchor, element, result)
+        loops = ReductionLoops(phase, [element, result.value, result.place], index, axes)
+        FORMULAS[anchor.op](loops, anchor, element, result)
 
 
 @template(SCAN)
@@ -80,18 +80,19 @@ def write_scan(writer: KernelWriter) -> None:
     index, element, result = reduction_exprs(writer, axes)
     roots = [element, result.value, result.place]
     with writer.phase() as phase:
-        rows = ReductionLoops(
+        loops = ReductionLoops(
             phase, roots, index, axes, in_order=True, alone=not may_regroup(anchor)
         )
         before = phase.variable(identity, anchor.dtype)
-        for seat in rows.elements(next(rows.each())):
-            # Groups of members double. Each knows its group's total, and its own running one.
-            running = total = seat.is_own.select(seat.value(element), identity)
-            for bit in rows.bits:
+        for position in loops.elements(next(loops.each())):
+            # Each exchange joins two groups of threads. A thread keeps the total of its group, and
+            # the running total up to its own element.
+            running = total = position.is_own.select(position.value(element), identity)
+            for bit in loops.bits:
                 other, is_later = phase.exchange(total, bit), (phase.thread & bit).not_equals(0)
                 running = is_later.select(combine(other, running), running)
                 total = combine(is_later.select(other, total), is_later.select(total, other))
-            seat.write(result, combine(before.get(), running))
+            position.write(result, combine(before.get(), running))
             before.set(combine(before.get(), total))
 
 
@@ -99,10 +100,11 @@ def write_scan(writer: KernelWriter) -> None:
 def write_arg_reduce(writer: KernelWriter) -> None:
     axes = [writer.anchor.attrs["axis"]]
     index, element, result = reduction_exprs(writer, axes)
-    place = Index(INT64, index[axes[0]])
+    axis_index = Index(INT64, index[axes[0]])
     with writer.phase() as phase:
-        rows = ReductionLoops(phase, [element, place, result.value, result.place], index, axes)
-        find_extreme(rows, writer.anchor, element, place, result)
+        roots = [element, axis_index, result.value, result.place]
+        loops = ReductionLoops(phase, roots, index, axes)
+        find_extreme(loops, writer.anchor, element, axis_index, result)
 
 
 @template(TOP_K)
@@ -111,36 +113,39 @@ def write_top_k(writer: KernelWriter) -> None:
     anchor = writer.anchor
     [x], axis = anchor.inputs, anchor.attrs["axis"]
     index, count = fresh_index(x.shape), anchor.shape[axis]
-    element, place = writer.read(x, index), Index(INT64, index[axis])
+    element, axis_index = writer.read(x, index), Index(INT64, index[axis])
     key_type = dtypes.integer(max(32, x.dtype.bits), signed=True)
     counter = position_type(x.shape[axis])
     with writer.phase() as phase:
         [rank] = fresh_index([count], "rank")
         result = writer.result((*index[:axis], rank, *index[axis + 1 :]))
-        rows = ReductionLoops(phase, [element, place, result.value, result.place], index, [axis])
-        row = next(rows.each())
+        roots = [element, axis_index, result.value, result.place]
+        loops = ReductionLoops(phase, roots, index, [axis])
+        reduction = next(loops.each())
         chosen_key, chosen = phase.variable(key_type.highest, key_type), phase.variable(-1, counter)
         with phase.repeat(count) as number:
             last_key, last = chosen_key.get(), chosen.get()
 
             def rate(at: ExprEmitter) -> tuple[Value, Value, Value]:
-                key, where = sort_key(at.value(element), key_type), at.value(place).convert(counter)
+                """An element's key, its index, and whether it ranks after the last one chosen."""
+                key = sort_key(at.value(element), key_type)
+                where = at.value(axis_index).convert(counter)
                 key = key if anchor.attrs["largest"] else ~key
                 return key, where, (key < last_key) | (key.equals(last_key) & (where > last))
 
-            def open_key(at: ExprEmitter) -> Value:
-                key, _, is_open = rate(at)
-                return is_open.select(key, key_type.lowest)
+            def candidate_key(at: ExprEmitter) -> Value:
+                key, _, is_candidate = rate(at)
+                return is_candidate.select(key, key_type.lowest)
 
-            best = rows.fold(row, "maximum", key_type, open_key)
+            best = loops.fold(reduction, "maximum", key_type, candidate_key)
 
-            def open_place(at: ExprEmitter) -> Value:
-                key, where, is_open = rate(at)
-                return (is_open & key.equals(best)).select(where, counter.highest)
+            def candidate_index(at: ExprEmitter) -> Value:
+                key, where, is_candidate = rate(at)
+                return (is_candidate & key.equals(best)).select(where, counter.highest)
 
-            found = rows.fold(row, "minimum", counter, open_place)
+            found = loops.fold(reduction, "minimum", counter, candidate_index)
             chosen_key.set(best)
             chosen.set(found)
-            seat = rows.result_position(row)
-            seat.index.update(dict.fromkeys(dims.symbols(rank), number))
-            seat.write(result, found.convert(INT64))
+            position = loops.result_position(reduction)
+            position.index.update(dict.fromkeys(dims.symbols(rank), number))
+            position.write(result, found.convert(INT64))

@@ -24,20 +24,22 @@ from onnxjit.passes.schedule.layout import fresh_index, symbols_of
 
 # Like `SCATTER`, with the updates joined in any order.
 ATOMIC_SCATTER = Primitive("atomic_scatter", Role.ANCHOR, takes_epilogue=False)
-_FEW_IN_TURN = 32
+_MAX_UPDATES_IN_TURN = 32
+# LLVM's operation for unsigned integers, and for signed ones.
 _ATOMICS = {"add": ("add", "add"), "maximum": ("umax", "max"), "minimum": ("umin", "min")}
 
 
 @rule(SCATTER)
-def scatter_all_at_once(tensor: Tensor, machine: LoweringContext) -> Outcome:
+def scatter_all_at_once(tensor: Tensor, context: LoweringContext) -> Outcome:
     """Otherwise one thread applies, in turn, all the updates that might meet."""
     updates, target, combine = tensor.inputs[1], tensor.attrs["target"], tensor.attrs["combine"]
     pairs = zip(leaves.axis_indices(updates.shape), updates.shape, strict=True)
-    if dims.known_at_most(dims.product(n for i, n in pairs if i not in target), _FEW_IN_TURN):
+    may_meet = dims.product(size for entry, size in pairs if entry not in target)
+    if dims.known_at_most(may_meet, _MAX_UPDATES_IN_TURN):
         return None
     if combine is None:
         return _take_last_updates(tensor)
-    order_shows = machine.is_deterministic and tensor.dtype.is_float
+    order_shows = context.is_deterministic and tensor.dtype.is_float
     if combine not in _ATOMICS or tensor.dtype.itemsize < 4 or order_shows:
         return None
     return node(ATOMIC_SCATTER, tensor.inputs, tensor.dtype, tensor.shape, **tensor.attrs)
@@ -46,29 +48,30 @@ def scatter_all_at_once(tensor: Tensor, machine: LoweringContext) -> Outcome:
 def _take_last_updates(tensor: Tensor) -> Tensor:
     """Find the number of the last update of each place, or 0, and gather by that."""
     x, updates, *positions = tensor.inputs
-    runs = _runs(tensor)
-    heads = [1 if axis in runs else size for axis, size in enumerate(updates.shape)]
-    numbers = leaves.from_index(heads, lambda *i: views.flatten_index(i, heads) + 1)
-    shape = [1 if axis in runs.values() else size for axis, size in enumerate(x.shape)]
-    target = tuple(0 if a in runs.values() else e for a, e in enumerate(tensor.attrs["target"]))
-    firsts = [views.first_along(each, set(runs)) for each in positions]
+    whole = _whole_axes(tensor)
+    # A slice along those axes moves as one update, and gets one number.
+    grid = [1 if axis in whole else size for axis, size in enumerate(updates.shape)]
+    numbers = leaves.from_index(grid, lambda *i: views.flatten_index(i, grid) + 1)
+    shape = [1 if axis in whole.values() else size for axis, size in enumerate(x.shape)]
+    target = tuple(0 if a in whole.values() else e for a, e in enumerate(tensor.attrs["target"]))
+    firsts = [views.first_along(each, set(whole)) for each in positions]
     inputs = [leaves.full(shape, 0, INT64), numbers, *firsts]
     last = node(ATOMIC_SCATTER, inputs, INT64, shape, target=target, combine="maximum")
 
-    count, run_shape = dims.product(heads), [updates.shape[axis] for axis in runs]
-    order = [*(axis for axis in range(updates.rank) if axis not in runs), *runs]
-    listed = updates.permute(order).reshape((count, *run_shape))
+    count, slice_shape = dims.product(grid), [updates.shape[axis] for axis in whole]
+    order = [*(axis for axis in range(updates.rank) if axis not in whole), *whole]
+    listed = updates.permute(order).reshape((count, *slice_shape))
     # Number 0 reads padding, so that nothing is read where there are no updates at all.
-    filler = leaves.full((count + 1, *run_shape), 0, x.dtype)
-    padded = node(views.PAD, [listed, filler], x.dtype, filler.shape, before=(1, *[0] * len(runs)))
-    taken = views.reindex(padded, x.shape, lambda *i: (last, *(i[a] for a in runs.values())))
+    filler = leaves.full((count + 1, *slice_shape), 0, x.dtype)
+    padded = node(views.PAD, [listed, filler], x.dtype, filler.shape, before=(1, *[0] * len(whole)))
+    taken = views.reindex(padded, x.shape, lambda *i: (last, *(i[a] for a in whole.values())))
     return ir.where(last > 0, taken, x)
 
 
-def _runs(tensor: Tensor) -> dict[int, int]:
+def _whole_axes(tensor: Tensor) -> dict[int, int]:
     """The axes of the updates that move whole, each with the axis of the data that it fills."""
     x, updates, *positions = tensor.inputs
-    target, runs = tensor.attrs["target"], {}
+    target, whole = tensor.attrs["target"], {}
     for axis, entry in enumerate(leaves.axis_indices(updates.shape)):
         users = [
             a
@@ -78,8 +81,8 @@ def _runs(tensor: Tensor) -> dict[int, int]:
         if [(target[a], x.shape[a]) for a in users] == [(entry, updates.shape[axis])] and all(
             axis in views.repeated_axes(each) for each in positions
         ):
-            runs[axis] = users[0]
-    return runs
+            whole[axis] = users[0]
+    return whole
 
 
 @template(SCATTER, ATOMIC_SCATTER)
@@ -100,8 +103,8 @@ def write_scatter(writer: KernelWriter) -> None:
         phase.threads(_count(apart) * dims.minimum(_count(in_turn), 1)) as thread,
         phase.repeat(_count(in_turn)) as turn,
     ):
-        position = ExprEmitter(phase, _digits(phase, thread, apart) | _digits(phase, turn, in_turn))
-        value, pointer = position.value(update), position.pointer(place)
+        emitter = ExprEmitter(phase, _digits(phase, thread, apart) | _digits(phase, turn, in_turn))
+        value, pointer = emitter.value(update), emitter.pointer(place)
         if is_atomic:
             _join_atomically(pointer, value, combine)
         else:
@@ -130,5 +133,5 @@ def _join_atomically(pointer: Pointer, value: Value, combine: str) -> None:
         old = expected.get()
         new = elementwise.OPERATIONS[combine](old.bitcast(value.dtype), value).as_bits()
         outcome = phase.code.cmpxchg(address, old.llvm, new.llvm, "monotonic")
-        expected.set(phase.effect(old.dtype, 1, lambda code: code.extract_value(outcome, 0)))
-        stop_if(phase.effect(BOOL, 1, lambda code: code.extract_value(outcome, 1)))
+        expected.set(phase.effect(old.dtype, 1, lambda builder: builder.extract_value(outcome, 0)))
+        stop_if(phase.effect(BOOL, 1, lambda builder: builder.extract_value(outcome, 1)))

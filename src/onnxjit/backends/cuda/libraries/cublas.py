@@ -1,4 +1,4 @@
-"""Matrix products through cuBLAS."""
+"""GEMMs through cuBLAS."""
 
 from __future__ import annotations
 
@@ -40,24 +40,27 @@ class Matrices(NamedTuple):
     """Row-major, or column-major if `is_transposed`. Distances count elements."""
 
     is_transposed: bool
-    pitch: Dim
+    pitch: Dim  # From one row, or column, to the next.
     stride: Dim  # From one matrix to the next.
 
 
 class GemmProblem(NamedTuple):
-    """The result is dense and row-major, and float32 if the operands are narrower."""
+    """`batch` products of M x K by K x N.
+
+    The result is dense and row-major, and float32 if the operands are narrower.
+    """
 
     dtype: DType
     batch: Dim
-    rows: Dim
-    columns: Dim
-    depth: Dim
+    m: Dim
+    n: Dim
+    k: Dim
     left: Matrices
     right: Matrices
 
 
 def one_and_zero(dtype: DType) -> list[object]:
-    """The factors of the product and of what the result held. They are read during the call."""
+    """Alpha and beta, for `result = alpha * product + beta * result`."""
     scalar = ctypes.c_double if dtype is FLOAT64 else ctypes.c_float
     return [ctypes.byref(scalar(value)) for value in (1, 0)]
 
@@ -77,9 +80,9 @@ class Cublas:
             "cublasSetWorkspace_v2", self._handle, self._workspace.address, self._workspace.size
         )
 
-    def multiply(self, product: GemmProblem, left: int, right: int, result: int) -> None:
+    def multiply(self, problem: GemmProblem, left: int, right: int, result: int) -> None:
         """cuBLAS is column-major, so it gets the transpose: `right.T @ left.T`."""
-        dtype, count, rows, columns, depth, *_ = product
+        dtype, count, m, n, k, *_ = problem
         one, zero = one_and_zero(dtype)
         compute = _COMPUTE_64F if dtype is FLOAT64 else _COMPUTE_32F
         if dtype is FLOAT32 and self._uses_tf32:
@@ -92,14 +95,14 @@ class Cublas:
         CUBLAS.call(
             "cublasGemmStridedBatchedEx_64" if is_batch else "cublasGemmEx_64",
             self._handle,
-            *(product.right.is_transposed, product.left.is_transposed, columns, rows, depth, one),
-            *operand(right, dtype, product.right),
-            *operand(left, dtype, product.left),
+            *(problem.right.is_transposed, problem.left.is_transposed, n, m, k, one),
+            *operand(right, dtype, problem.right),
+            *operand(left, dtype, problem.left),
             zero,
             *operand(
                 result,
                 FLOAT64 if dtype is FLOAT64 else FLOAT32,
-                Matrices(False, columns, rows * columns),
+                Matrices(False, n, m * n),
             ),
             *[count] * is_batch,
             compute,

@@ -82,8 +82,8 @@ class Convolution(NamedTuple):
     dilations: Shape
 
     @property
-    def depth(self) -> Dim:
-        """0 if the windows cover nothing but padding."""
+    def summed_size(self) -> Dim:
+        """0 if each result is a sum of nothing, as when the windows cover only padding."""
         return product(self.weights[1:]) * product(self.source[2:])
 
 
@@ -114,16 +114,16 @@ class Descriptors:
         CUDNN.call(
             "cudnnSetFilterNdDescriptor", weights, kind, layout, rank, _ints(problem.weights)
         )
-        steps = map(_ints, (problem.pads, problem.strides, problem.dilations))
+        geometry = map(_ints, (problem.pads, problem.strides, problem.dilations))
         CUDNN.call(
-            "cudnnSetConvolutionNdDescriptor", window, rank - 2, *steps, _CROSS_CORRELATION, kind
+            "cudnnSetConvolutionNdDescriptor", window, rank - 2, *geometry, _CROSS_CORRELATION, kind
         )
         CUDNN.call("cudnnSetConvolutionGroupCount", window, problem.source[1] // problem.weights[1])
         CUDNN.call("cudnnSetConvolutionMathType", window, math_type)
 
 
-# Where the images of a piece start in the source and in the result, in bytes.
-Pieces = list[tuple[Descriptors, int, int]]
+# Each with the offsets of its first image in the source and in the result, in bytes.
+MicroBatches = list[tuple[Descriptors, int, int]]
 
 
 class Cudnn:
@@ -141,28 +141,33 @@ class Cudnn:
 
         self._describe = describe
 
-    def prepare(self, problem: Any) -> Pieces:
-        """Split the batch of a `Convolution` of known sizes, into what cuDNN can count."""
+    def prepare(self, problem: Any) -> MicroBatches:
+        """Split the batch of a `Convolution` of known sizes, since cuDNN counts in 32 bits."""
         [batch, *source], [_, *result] = problem.source, problem.result
-        step = _MAX_ELEMENTS // max(math.prod(source), math.prod(result))
-        if not step:
+        max_images = _MAX_ELEMENTS // max(math.prod(source), math.prod(result))
+        if not max_images:
             raise EPFail(
                 f"cuDNN cannot convolve an image of {source} into {result}: it is too large"
             )
-        pieces = []
-        for first in range(0, batch, step):
-            count, start = min(step, batch - first), first * problem.dtype.itemsize
-            piece = problem._replace(source=(count, *source), result=(count, *result))
-            pieces.append(
-                (self._describe(piece), start * math.prod(source), start * math.prod(result))
+        micro_batches = []
+        for first in range(0, batch, max_images):
+            count, start = min(max_images, batch - first), first * problem.dtype.itemsize
+            micro_batch = problem._replace(source=(count, *source), result=(count, *result))
+            micro_batches.append(
+                (self._describe(micro_batch), start * math.prod(source), start * math.prod(result))
             )
-        return pieces
+        return micro_batches
 
     def convolve(
-        self, pieces: Pieces, x: int, weights: int, y: int, reserve: Callable[[int], DeviceBlock]
+        self,
+        micro_batches: MicroBatches,
+        x: int,
+        weights: int,
+        y: int,
+        reserve: Callable[[int], DeviceBlock],
     ) -> None:
         """`reserve` gives a workspace of at least some bytes."""
-        for described, x_start, y_start in pieces:
+        for described, x_start, y_start in micro_batches:
             x_form, weight_form, window, y_form = described.all
             operands = (x_form, x + x_start, weight_form, weights, window)
             if described.choice is None:
@@ -206,8 +211,8 @@ class Cudnn:
         self, described: Descriptors, reserve: Callable[[int], DeviceBlock]
     ) -> dict[int, int]:
         """The algorithms that can run, each with the bytes of its workspace."""
-        most = _LARGE_WORKSPACE if self._options.cudnn_conv_use_max_workspace else _SMALL_WORKSPACE
-        sizes, reason = {}, f"each needs a workspace of more than {most:,} bytes"
+        limit = _LARGE_WORKSPACE if self._options.cudnn_conv_use_max_workspace else _SMALL_WORKSPACE
+        sizes, reason = {}, f"each needs a workspace of more than {limit:,} bytes"
         for algorithm in _ALGORITHMS:
             size = c_size_t()
             try:
@@ -215,7 +220,7 @@ class Cudnn:
                     "cudnnGetConvolutionForwardWorkspaceSize",
                     *(self._handle, *described.all, algorithm, ctypes.byref(size)),
                 )
-                if size.value <= most:
+                if size.value <= limit:
                     reserve(size.value)
                     sizes[algorithm] = size.value
             except EPFail as error:

@@ -1,4 +1,4 @@
-"""Stand-ins for cuBLAS and cuDNN: C functions with the parameters and rules of their manuals."""
+"""Fakes of cuBLAS and cuDNN: C functions with the parameters and rules of their manuals."""
 
 import ctypes
 import math
