@@ -27,9 +27,6 @@ from onnxjit.passes.schedule.schedule import Buffer, Kernel, Loop, Schedule, ker
 from onnxjit.runtime.abi import Opcode, Slot
 from onnxjit.runtime.plan import Control, Launch, Plan, Port
 
-# What a launch costs beside its tasks, in cycles.
-_LAUNCH_WORK = 40
-
 
 @dataclass(frozen=True)
 class _CompiledPhase:
@@ -50,6 +47,7 @@ class CpuPlanBuilder(PlanBuilder[list[_CompiledPhase], Plan]):
         self._target, self._constants, self._dump = target, constants, dump
         self._plan = Plan(launcher_code(target))
         self._table = ArgumentTable()
+        self._launch_work = target.tuning.threads.launch_work
         self._objects: dict[bytes, None] = {}
         self._sources: dict[str, str] = {}  # Where the dump has each function.
         self._private_slots = 0
@@ -129,7 +127,7 @@ class CpuPlanBuilder(PlanBuilder[list[_CompiledPhase], Plan]):
         condition = self._slot(loop.condition) if loop.condition else 0
         trips = table.holding(loop.trips)
         commands[test] = Control(Opcode.TEST, (counter, trips, condition, repeat + 1))
-        work = (self._work + _LAUNCH_WORK) * loop.trips
+        work = (self._work + self._launch_work) * loop.trips
         self._work = work_before + work
         if loop.tag.is_independent:
             self._independent_trips.append(loop.trips)
@@ -183,7 +181,7 @@ class CpuPlanBuilder(PlanBuilder[list[_CompiledPhase], Plan]):
                 kernel.title,
             )
             self._plan.steps.append(launch)
-            self._work += phase.work + _LAUNCH_WORK
+            self._work += phase.work + self._launch_work
 
     def _finish(self, constants: Mapping[int, Tensor]) -> Plan:
         plan, table, region = self._plan, self._table, self.region

@@ -38,7 +38,7 @@ class LoweringContext:
     @property
     def uses_bfloat16(self) -> bool:
         """Without the instruction, float32 is both faster and more exact."""
-        return self.settings.precision == "bfloat16" and "avx512bf16" in self.target.features
+        return self.settings.precision == "bfloat16" and self.target.has_bfloat16_dot
 
 
 TEMPLATES: TemplateRegistry[KernelWriter] = TemplateRegistry()

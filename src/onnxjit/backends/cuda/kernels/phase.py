@@ -11,6 +11,7 @@ from typing import Any
 from llvmlite import ir
 
 from onnxjit.base.dtypes import INT32, INT64, UINT32, UINT64, DType
+from onnxjit.base.llvmlite_private import add_attributes
 from onnxjit.codegen.isa.target import Target
 from onnxjit.codegen.llvm import atomics
 from onnxjit.codegen.llvm.builder import Module
@@ -44,7 +45,7 @@ class Phase(KernelBuilder):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(Module(NVPTX), kernel.kind, [])
         self.function.calling_convention = "ptx_kernel"
-        set.add(self.function.attributes, f'"nvvm.maxntid"="{BLOCK}"')
+        add_attributes(self.function, f'"nvvm.maxntid"="{BLOCK}"')
         self.parameters: dict[Parameter, Value] = {}
         self.blocks: Dim = 0
         self._types = [buffer.dtype for buffer in (kernel.target, *kernel.buffers.values())]
@@ -66,7 +67,7 @@ class Phase(KernelBuilder):
     def _parameter(self, key: Parameter, kind: Any, *attributes: str) -> Value:
         if key not in self.parameters:
             argument = ir.Argument(self.function, kind)
-            set.update(argument.attributes, attributes)
+            add_attributes(argument, *attributes)
             self.function.args += (argument,)
             self.parameters[key] = Value(self, argument, INT64, 1, 0)
         return self.parameters[key]
