@@ -1,9 +1,8 @@
 """The tensor language that operators are written in."""
 
-# This module comes first, since its last line imports the others in an order that works.
-from onnxjit.ir.tensor import Operand, Tensor  # isort: skip
-
+from onnxjit.ir.analysis import shape_values
 from onnxjit.ir.dims import Dim, Shape
+from onnxjit.ir.primitives import casts, elementwise, linalg, reductions, views
 from onnxjit.ir.primitives.elementwise import (
     Check,
     atan,
@@ -49,6 +48,23 @@ from onnxjit.ir.primitives.views import (
     stack,
     take,
     windows,
+)
+from onnxjit.ir.tensor import Operand, Operations, Tensor, bind_operations
+
+bind_operations(
+    Operations(
+        apply_named=elementwise.apply_named,
+        bitcast=casts.bitcast,
+        broadcast=views.broadcast,
+        cast=casts.cast,
+        matmul=linalg.matmul,
+        permute=views.permute,
+        read_array=shape_values.read_array,
+        read_dims=shape_values.read_dims,
+        reduce=reductions.reduce,
+        reshape=views.reshape,
+        slice_axis=views.slice_axis,
+    )
 )
 
 __all__ = [

@@ -71,6 +71,14 @@ class Symbol:
         return self.text
 
 
+class AxisSymbol(Symbol):
+    """Stands for the index along one axis of whichever node mentions it in an attribute."""
+
+    def __init__(self, axis: int) -> None:
+        super().__init__(f"i{axis}")
+        self.axis = axis
+
+
 @dataclass(frozen=True)
 class Application:
     """A floor division by a positive value, a minimum or a maximum."""
@@ -185,15 +193,23 @@ class Expression:
         return other - floordiv(other, self) * self
 
     def __ge__(self, other: Dim) -> bool:
+        if not isinstance(other, int | Expression):
+            return NotImplemented
         return _decide_not_negative(self - other)
 
     def __gt__(self, other: Dim) -> bool:
+        if not isinstance(other, int | Expression):
+            return NotImplemented
         return _decide_not_negative(self - other - 1)
 
     def __le__(self, other: Dim) -> bool:
+        if not isinstance(other, int | Expression):
+            return NotImplemented
         return _decide_not_negative(other - self)
 
     def __lt__(self, other: Dim) -> bool:
+        if not isinstance(other, int | Expression):
+            return NotImplemented
         return _decide_not_negative(other - self - 1)
 
     def __bool__(self) -> bool:
@@ -201,7 +217,14 @@ class Expression:
 
 
 Dim: TypeAlias = int | Expression
+"""A size or an index: an `int`, or an expression over sizes that are known only at run time.
+
+Expressions take `+ - * // %` with each other and with `int`s. `==` compares their structure. `<`,
+`>` and `bool()` answer for the call being traced, and the plan then serves only calls that give
+the same answer.
+"""
 Shape: TypeAlias = tuple[Dim, ...]
+"""The size of each axis, outermost first."""
 
 
 def _terms(dim: Dim) -> dict[Monomial, int]:
@@ -349,6 +372,8 @@ def _divide_rest(rest: Dim, divisor: Dim) -> Dim:
 
 
 def ceildiv(dividend: Dim, divisor: Dim) -> Dim:
+    if isinstance(divisor, int) and divisor < 0:
+        return ceildiv(-dividend, -divisor)
     return floordiv(dividend + divisor - 1, divisor)
 
 

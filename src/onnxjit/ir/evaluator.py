@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from onnxjit.base.dtypes import Array
-from onnxjit.ir.dims import hint
-from onnxjit.ir.primitives import loops, views
-from onnxjit.ir.tensor import Tensor, topological
+from onnxjit.ir.dims import Expression, Symbol, hint, substitute
+from onnxjit.ir.primitives import leaves, loops, views
+from onnxjit.ir.tensor import Tensor, node, topological
 
 
-def evaluate(roots: Sequence[Tensor], known: Mapping[Tensor, Any] | None = None) -> list[Array]:
-    """Compute `roots` from the `known` values, with symbols at their hints.
+def evaluate(
+    roots: Sequence[Tensor],
+    known: Mapping[Tensor, Any] | None = None,
+    sizes: Mapping[Symbol, int] | None = None,
+) -> list[Array]:
+    """Compute `roots` from the `known` values. A symbol has its value in `sizes`, or else its hint.
 
     The results may be views of the known arrays and of constants.
     """
     known = known or {}
+    if sizes:
+        sized = _with_sizes(roots, known, sizes)
+        known = {sized[x]: value for x, value in known.items() if x in sized}
+        roots = [sized[root] for root in roots]
 
     def is_given(tensor: Tensor) -> bool:
         return tensor in known or tensor.op is loops.LOOP
@@ -37,6 +45,27 @@ def evaluate(roots: Sequence[Tensor], known: Mapping[Tensor, Any] | None = None)
             if not readers[x]:
                 del values[x]
     return [values[root] for root in roots]
+
+
+def _with_sizes(
+    roots: Sequence[Tensor], known: Container[Tensor], sizes: Mapping[Symbol, int]
+) -> dict[Tensor, Tensor]:
+    """A copy of each node with numbers for its symbols. Placeholders stand for the `known`."""
+
+    def substituted(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(substituted, value))
+        return substitute(value, sizes) if isinstance(value, Expression) else value
+
+    sized: dict[Tensor, Tensor] = {}
+    for x in topological(roots, known.__contains__):
+        shape = substituted(x.shape)
+        if x in known:
+            sized[x] = leaves.placeholder(x.dtype, shape, object())
+        else:
+            attrs = {name: substituted(value) for name, value in x.attrs.items()}
+            sized[x] = node(x.op, [sized[y] for y in x.inputs], x.dtype, shape, **attrs)
+    return sized
 
 
 def evaluate_node(

@@ -1,4 +1,4 @@
-"""The stages from a traced region to a schedule, which are the same for every device."""
+"""The passes from a traced region to a schedule, which are the same for every device."""
 
 from __future__ import annotations
 
@@ -27,14 +27,15 @@ def schedule_region(
     layouts, outputs, origins = Layouts(), region.outputs, dump.origins
     guards = "".join(f"guard {left} {relation} 0\n" for left, relation in region.guards)
     dump.write("1-traced.txt", lambda: guards + format_graph(outputs, origins))
-    verify(outputs, origins)
+    verified: set[Tensor] = set()
+    verify(outputs, origins, verified)
     if optimize:
         outputs = push_slices_down(GENERAL_RULES.apply(outputs, dump), dump)
     dump.write("2-rewritten.txt", lambda: format_graph(outputs, origins))
     outputs = lower(outputs, layouts)
     dump.write("3-lowered.txt", lambda: format_graph(outputs, origins))
     dump.write("rewrites.txt", lambda: "".join(dump.rewrites))
-    verify(outputs, origins)
+    verify(outputs, origins, verified)
     schedule = fuse(outputs, layouts, origins, merge=optimize)
     dump.write("4-kernels.txt", lambda: "\n\n".join(map(str, kernels(schedule.items))))
     return schedule

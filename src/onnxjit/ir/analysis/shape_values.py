@@ -8,10 +8,10 @@ raises `NeedsValue`: the tracer then ends the region, and the value is an input 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from math import isfinite
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -25,8 +25,6 @@ from onnxjit.ir.primitives import casts, elementwise, leaves, reductions, views
 from onnxjit.ir.tensor import Primitive, Tensor, topological, within_fold_limit
 from onnxjit.runtime.readings import MAX_ELEMENTS as MAX_ELEMENTS
 from onnxjit.runtime.readings import READINGS, Reading
-
-T = TypeVar("T")
 
 
 class NeedsValue(Bailout):
@@ -44,12 +42,6 @@ class Source(Protocol):
 
     def read_exactly(self) -> Array:
         """The elements, under a guard on every one."""
-
-
-def only(tensor: Tensor, values: Sequence[T]) -> T:
-    if len(values) != 1:
-        raise InvalidArgument(f"expected a single value, and got {tensor}")
-    return values[0]
 
 
 def read_dims(tensor: Tensor) -> list[Dim]:
@@ -102,7 +94,7 @@ def read_array(tensor: Tensor) -> Array:
         if _is_small_and_static(tensor):
             return evaluator.evaluate([tensor], {base: exact})[0]
     if tensor.foldable:
-        if not within_fold_limit(tensor, tensor.source_size):
+        if not within_fold_limit(tensor.shape, tensor.source_size):
             raise InvalidArgument(f"{tensor} is too large for an operand that gives sizes or axes")
         return evaluator.evaluate([tensor])[0]
     if tensor.dtype.is_float:

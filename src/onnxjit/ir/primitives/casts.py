@@ -40,7 +40,7 @@ def _evaluate_cast(tensor: Tensor, x: Array) -> Array:
 
 # Between types that have arithmetic, or between a narrow type and its `arithmetic_type`.
 # Integers wrap. A float saturates on its way to an integer, and NaN becomes 0.
-CAST: Primitive = Primitive("cast", Role.SCALAR, _evaluate_cast)
+CAST = Primitive("cast", Role.SCALAR, _evaluate_cast)
 BITCAST = Primitive("bitcast", Role.SCALAR, lambda tensor, x: x.view(tensor.dtype.numpy))
 
 

@@ -89,7 +89,12 @@ def convolution(
     pads: Sequence[tuple[Dim, Dim]],
     groups: int = 1,
 ) -> Tensor:
-    """Convolve [batch, channels, *spatial] with [features, channels per group, *kernel]."""
+    """Convolve [batch, channels, *spatial] with [features, channels per group, *kernel].
+
+    The result is [batch, features, *positions]. As in ONNX's Conv, the kernel is not flipped.
+    `strides`, `dilations` and `pads` have an entry for each spatial axis; a pad is the number of
+    zeros `(before, after)`.
+    """
     if x.rank < 3 or weights.rank != x.rank or x.dtype is not weights.dtype:
         raise Fail(f"cannot convolve {x} with the weights {weights}")
     features, group_channels, *kernel = weights.shape

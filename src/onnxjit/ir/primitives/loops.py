@@ -59,10 +59,12 @@ def counted_by(tensor: Tensor) -> set[LoopTag]:
 
 @dataclass
 class Iteration:
-    """What a body returns: the next state, and values to stack along a new first axis."""
+    """What the body of a `loop` returns for one iteration, and `loop` itself for all of them."""
 
     state: Sequence[Tensor]
+    """The state for the next iteration, or the final state."""
     stacked: Sequence[Tensor] = field(default_factory=list)
+    """One iteration's values, or those of all iterations along a new first axis."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,9 @@ def loop(
 ) -> Iteration:
     """Run `body(iteration number, state)` up to `trips` times; return the state and the stacks.
 
+    `body` is called once, to build the graph. The number is an int64 scalar that counts from 0. The
+    state starts as `initial`, and must keep its types and shapes.
+
     If `while_state` is given, that state is a bool scalar which is tested before each iteration,
     and nothing may be stacked. Read a sequence with `take(sequence, iteration number, axis)`.
     """
@@ -94,14 +99,14 @@ def loop(
     state = [
         node(CARRIED, (), x.dtype, x.shape, tag=tag, position=i) for i, x in enumerate(initial)
     ]
-    step = body(number, state)
-    assert while_state is None or not step.stacked
-    for old, new in zip(state, step.state, strict=True):
+    iteration = body(number, state)
+    assert while_state is None or not iteration.stacked
+    for old, new in zip(state, iteration.state, strict=True):
         alike = old.dtype is new.dtype and old.rank == new.rank
         if not (alike and all(map(same, old.shape, new.shape))):
             raise StateChangesShape(f"{old} becomes {new}")
-    following = [new.broadcast(old.shape) for old, new in zip(state, step.state, strict=True)]
-    return _close(tag, trips, LoopParts(initial, following, step.stacked), while_state)
+    following = [x.broadcast(old.shape) for old, x in zip(state, iteration.state, strict=True)]
+    return _close(tag, trips, LoopParts(initial, following, iteration.stacked), while_state)
 
 
 def stack_iterations(tag: LoopTag, trips: Dim, values: Sequence[Tensor]) -> Sequence[Tensor]:

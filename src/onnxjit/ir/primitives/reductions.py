@@ -42,7 +42,7 @@ def _expand_normalize(tensor: Tensor) -> Tensor:
     return x / elementwise.sqrt((x * x).mean(axes, keepdims=True) + tensor.attrs["epsilon"])
 
 
-REDUCE: Primitive = Primitive("reduce", Role.ANCHOR, _evaluate_reduce)
+REDUCE = Primitive("reduce", Role.ANCHOR, _evaluate_reduce)
 SOFTMAX = Primitive("softmax", Role.ANCHOR, expand=_expand_softmax)
 LOG_SOFTMAX = Primitive("log_softmax", Role.ANCHOR, expand=_expand_log_softmax)
 NORMALIZE = Primitive("normalize", Role.ANCHOR, expand=_expand_normalize)
@@ -52,7 +52,7 @@ def kept_shape(shape: Shape, axes: tuple[int, ...]) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
 
-def reduce(combine: str, x: Tensor, axes: Axes, *, keepdims: bool = False) -> Tensor:
+def reduce(combine: str, x: Tensor, axes: Axes, keepdims: bool = False) -> Tensor:
     """Fold with "add", "multiply", "maximum" or "minimum", in any order."""
     axes = x.axes(axes)
     if not x.dtype.has_arithmetic:
@@ -64,11 +64,19 @@ def reduce(combine: str, x: Tensor, axes: Axes, *, keepdims: bool = False) -> Te
     return result.reshape(kept_shape(x.shape, axes)) if keepdims else result
 
 
+def _check_float(x: Tensor, op: Primitive) -> None:
+    if not x.dtype.is_float:
+        raise Unsupported(f"{op} is not defined on {x.dtype}")
+
+
 def softmax(x: Tensor, axes: Axes) -> Tensor:
+    """`exp(x) / sum(exp(x))` over all of `axes` together, for floats. It does not overflow."""
+    _check_float(x, SOFTMAX)
     return node(SOFTMAX, [x], x.dtype, x.shape, axes=x.axes(axes))
 
 
 def log_softmax(x: Tensor, axes: Axes) -> Tensor:
+    _check_float(x, LOG_SOFTMAX)
     return node(LOG_SOFTMAX, [x], x.dtype, x.shape, axes=x.axes(axes))
 
 
@@ -81,5 +89,9 @@ def log_sum_exp(x: Tensor, axes: Axes, *, keepdims: bool = False) -> Tensor:
 
 
 def normalize(x: Tensor, axes: Axes, epsilon: float, *, center: bool = True) -> Tensor:
-    """Subtract the mean if `center`, then divide by `sqrt(mean of squares + epsilon)`."""
+    """Subtract the mean over `axes` if `center`, then divide by `sqrt(mean(x * x) + epsilon)`.
+
+    This is layer normalisation without scale and bias, or without `center` RMS normalisation.
+    """
+    _check_float(x, NORMALIZE)
     return node(NORMALIZE, [x], x.dtype, x.shape, axes=x.axes(axes), epsilon=epsilon, center=center)

@@ -18,7 +18,12 @@ SCAN = Primitive("scan", Role.ANCHOR, _evaluate_scan)
 
 
 def scan(combine: str, x: Tensor, axis: int) -> Tensor:
-    """Fold each element with all before it, in any grouping: "add", "multiply" or "logaddexp"."""
+    """Combine each element with all before it along `axis`, in any grouping.
+
+    `combine` is "add", "multiply" or, for floats, "logaddexp".
+    """
     if not x.dtype.has_arithmetic:
         raise Unsupported(f"cannot accumulate {x.dtype}")
+    if combine not in ("add", "multiply") and not (combine == "logaddexp" and x.dtype.is_float):
+        raise Unsupported(f"cannot accumulate {x.dtype} by {combine!r}")
     return node(SCAN, [x], x.dtype, x.shape, combine=combine, axis=x.axis(axis))

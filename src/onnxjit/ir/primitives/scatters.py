@@ -48,6 +48,8 @@ def scatter(
     """
     if updates.dtype is not x.dtype:
         raise InvalidGraph(f"{x} and the updates {updates} must have the same element type")
+    if combine not in (None, "add", "multiply", "maximum", "minimum"):
+        raise Unsupported(f"cannot combine updates by {combine!r}")
     if combine and not x.dtype.has_arithmetic:
         raise Unsupported(f"{combine} is not defined on {x.dtype}")
     entries = function(*leaves.axis_indices(updates.shape))

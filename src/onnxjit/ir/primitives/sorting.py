@@ -42,7 +42,11 @@ def _check_ordered(x: Tensor) -> None:
 def arg_reduce(
     x: Tensor, axis: int, *, largest: bool = True, last: bool = False, keepdims: bool = False
 ) -> Tensor:
-    """The first or `last` position of the largest or the smallest element. NaN beats both."""
+    """The int64 position of the `largest` or else the smallest element along `axis`.
+
+    NaN beats every number. Of equal elements the first wins, or the `last`. `keepdims` leaves the
+    axis with size 1. Raises `InvalidArgument` if there is no element to choose.
+    """
     _check_ordered(x)
     axis = x.axis(axis)
     shape = x.shape[:axis] + x.shape[axis + 1 :]
@@ -53,9 +57,10 @@ def arg_reduce(
 
 
 def top_k(x: Tensor, count: Dim, axis: int, *, largest: bool = True) -> Tensor:
-    """The positions of the `count` largest or smallest elements, the most extreme first.
+    """The int64 positions of the `count` most extreme elements along `axis`, in that order.
 
-    NaN is larger than every number, and equal elements keep their order.
+    Those are the `largest`, or else the smallest. NaN is larger than every number, and equal
+    elements keep their order. Raises `InvalidArgument` if the axis is shorter than `count`.
     """
     _check_ordered(x)
     axis = x.axis(axis)

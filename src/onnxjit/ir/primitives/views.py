@@ -62,8 +62,21 @@ def _evaluate_pad(tensor: Tensor, x: Array, fill: Array) -> Array:
     return result
 
 
-VIEW = Primitive("view", Role.VIEW, _evaluate_view)
-RESHAPE = Primitive("reshape", Role.VIEW, lambda tensor, x: x.reshape(hints(tensor.shape)))
+VIEW = Primitive(
+    "view",
+    Role.VIEW,
+    _evaluate_view,
+    is_plain_view=True,
+    folds_at_any_size=True,
+    rebuild=lambda tensor, inputs, shape: view(inputs[0], shape, tensor.attrs["source"]),
+)
+RESHAPE = Primitive(
+    "reshape",
+    Role.VIEW,
+    lambda tensor, x: x.reshape(hints(tensor.shape)),
+    is_plain_view=True,
+    rebuild=lambda _, inputs, shape: reshape(inputs[0], shape),
+)
 PAD = Primitive("pad", Role.VIEW, _evaluate_pad)
 GATHER = Primitive("gather", Role.VIEW, _evaluate_gather)
 CONCAT = Primitive("concat", Role.STORED, lambda t, *xs: np.concatenate(xs, t.attrs["axis"]))
@@ -75,7 +88,7 @@ MAX_RESHAPES = 5
 
 def base(x: Tensor) -> Tensor:
     """The tensor that `x` is a plain view or reshape of."""
-    while x.op is VIEW or x.op is RESHAPE:
+    while x.op.is_plain_view:
         x = x.inputs[0]
     return x
 
@@ -139,7 +152,11 @@ def can_supply(size: Dim, count: Dim) -> bool:
 
 
 def take(x: Tensor, positions: Tensor, axis: int) -> Tensor:
-    """NumPy's `take`, for positions that `reindex` accepts."""
+    """NumPy's `take`: the axes of the integer tensor `positions` replace `axis`.
+
+    A position outside the axis reads some element of it. Pass it through `check_index` where that
+    is an error, or where negative positions count from the end.
+    """
     axis = x.axis(axis)
     end = axis + positions.rank
     shape = (*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :])
@@ -170,7 +187,10 @@ def slice_axis(x: Tensor, axis: int, start: Dim, size: Dim, step: Dim = 1) -> Te
 
 
 def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
-    """NumPy's rule. A symbol is taken to be 1 only where nothing else would fit."""
+    """The shape that all of `shapes` broadcast to, by NumPy's rule. Raises `Fail` if there is none.
+
+    A symbolic size is taken to be 1 only where nothing else would fit.
+    """
     result: list[Dim] = []
     for axis in range(-max(map(len, shapes)), 0):
         sizes = [shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1]
@@ -237,7 +257,7 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
 
 def _reshapes(x: Tensor) -> int:
     count = 0
-    while x.op is VIEW or x.op is RESHAPE:
+    while x.op.is_plain_view:
         count, x = count + (x.op is RESHAPE), x.inputs[0]
     return count
 
@@ -304,9 +324,19 @@ def target_index(x: Tensor, index: Sequence[Dim]) -> Index:
 
 
 def pad(x: Tensor, widths: Sequence[tuple[Dim, Dim]], fill: Operand = 0) -> Tensor:
-    """Add (before, after) elements of the scalar `fill` on each axis. No width is negative."""
+    """Add `(before, after)` elements of the scalar `fill` on each axis.
+
+    A negative `int` removes elements instead. A symbolic width must never be negative.
+    """
     if all(width == (0, 0) for width in widths):
         return x
+    if any(hint(count) < 0 for width in widths for count in width):
+        kept = []
+        for axis, width in enumerate(widths):
+            start, end = (-count if count < 0 else 0 for count in width)
+            x = x.slice(axis, start, x.shape[axis] - start - end)
+            kept.append((width[0] + start, width[1] + end))
+        return pad(x, kept, fill)
     shape = [a + size + b for size, (a, b) in zip(x.shape, widths, strict=True)]
     filler = leaves.as_tensor(fill, x.dtype).reshape(()).broadcast(shape)
     padded = (size for size, width in zip(x.shape, widths, strict=True) if width != (0, 0))
@@ -322,9 +352,10 @@ def windows(
     strides: Sequence[int],
     dilations: Sequence[int],
 ) -> Tensor:
-    """Slide a window over the axes from `first_axis` on.
+    """Slide a window of the shape `kernel` over the axes from `first_axis` on, without padding.
 
-    Those axes are replaced by the windows' positions, followed by the places within a window.
+    Those axes are replaced by the windows' positions, followed by the positions within a window.
+    Raises `Fail` if not even one window fits.
     """
     rank, end = len(kernel), first_axis + len(kernel)
     counts: list[Dim] = []
@@ -345,6 +376,7 @@ def windows(
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """Join tensors along `axis`. Raises `Fail` if their types or their other sizes differ."""
     first = parts[0]
     axis = first.axis(axis)
     for part in parts:
@@ -364,11 +396,12 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def stack(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """Join one or more tensors of one shape and type along a new `axis`."""
     return concat([part.unsqueeze(axis) for part in parts], axis)
 
 
 def from_dims(values: Sequence[Dim]) -> Tensor:
-    """An int64 vector of sizes, such as a shape."""
+    """An int64 vector of sizes, such as a shape. `Tensor.dims` is the inverse."""
     if dims.is_static(values):
         return leaves.constant(values, INT64)
     return stack([leaves.as_tensor(value, INT64) for value in values])

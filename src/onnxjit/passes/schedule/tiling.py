@@ -14,7 +14,7 @@ from onnxjit.ir import Tensor, dims
 from onnxjit.ir.dims import Dim
 from onnxjit.ir.origins import Origins
 from onnxjit.ir.primitives import linalg, loops, quantized, views
-from onnxjit.ir.tensor import Role, node, topological
+from onnxjit.ir.tensor import Role, topological
 from onnxjit.passes.analysis.batch_independence import input_axes
 from onnxjit.passes.dump import Dump
 from onnxjit.passes.rewrite.engine import rebuild
@@ -195,15 +195,7 @@ class _Loop:
             if missing := [(x, a) for x, a in pairs if a is not None and (x, a) not in self.images]:
                 return missing
             inputs = [self.done[x] if a is None else self.images[x, a] for x, a in pairs]
-            image = _with_shape(tensor, inputs, shape)
+            image = tensor.with_inputs(inputs, shape)
         self.origins.replace(tensor, image)
         self.images[tensor, axis] = image
         return []
-
-
-def _with_shape(tensor: Tensor, inputs: Sequence[Tensor], shape: Sequence[Dim]) -> Tensor:
-    if tensor.op is views.VIEW:
-        return views.view(inputs[0], shape, tensor.attrs["source"])
-    if tensor.op is views.RESHAPE:
-        return inputs[0].reshape(shape)
-    return node(tensor.op, inputs, tensor.dtype, shape, **tensor.attrs)

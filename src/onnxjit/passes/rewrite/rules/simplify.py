@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from onnxjit import ir
 from onnxjit.ir import Tensor
 from onnxjit.ir.evaluator import evaluate
 from onnxjit.ir.primitives import casts, elementwise, leaves, linalg, views
 from onnxjit.ir.primitives.views import uniform_value
+from onnxjit.ir.tensor import node
 from onnxjit.passes.rewrite.engine import Declined, Outcome, rule
 
 # Larger constants keep their structure for the rules that pack weights.
@@ -52,7 +52,7 @@ def compute_before_broadcast(tensor: Tensor) -> Outcome:
     if not repeated:
         return None
     operands = [views.first_along(x, repeated) for x in tensor.inputs]
-    return ir.tensor.node(tensor.op, operands, tensor.dtype, operands[0].shape, **tensor.attrs)
+    return tensor.with_inputs(operands, operands[0].shape)
 
 
 @rule(linalg.CONVOLUTION)
@@ -68,4 +68,4 @@ def pad_in_convolution(tensor: Tensor) -> Outcome:
     axes = zip(before[2:], inner.shape[2:], padded.shape[2:], tensor.attrs["pads"], strict=True)
     pads = tuple((a + first, b + whole - size - first) for first, size, whole, (a, b) in axes)
     inputs, attrs = [inner.move_axis(1, -1), weights], {**tensor.attrs, "pads": pads}
-    return ir.tensor.node(tensor.op, inputs, tensor.dtype, tensor.shape, **attrs)
+    return node(tensor.op, inputs, tensor.dtype, tensor.shape, **attrs)
