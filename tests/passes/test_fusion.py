@@ -62,8 +62,8 @@ def test_a_near_miss_is_declined(rule, body):
     assert (compiled.fired[rule], compiled.declined[rule]) == (0, 1)
 
 
-@pytest.mark.parametrize("outputs, is_picked", [("", True), (", float[] b", False)])
-def test_only_the_token_that_is_read_is_computed(outputs, is_picked):
+@pytest.mark.parametrize("outputs, is_pushed_down", [("", True), (", float[] b", False)])
+def test_only_the_token_that_is_read_is_computed(outputs, is_pushed_down):
     model = parse(
         f"""g (float[B, S, 16] x) => (float[] y{outputs}) {{
             a = MatMul(x, w)  b = LayerNormalization(a, gain)  y = Gather<axis = 1>(b, last)
@@ -73,7 +73,7 @@ def test_only_the_token_that_is_read_is_computed(outputs, is_picked):
         last=np.int64(-1),
     )
     compiled = compile_and_run(model, {"x": normal(1, 1, 16)}, {"x": normal(3, 5, 16)})
-    assert bool(compiled.fired["compute_only_picked"]) == is_picked
+    assert bool(compiled.fired["push_slices_down"]) == is_pushed_down
 
 
 def test_every_stage_is_dumped(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Integer expressions over symbols, for sizes and for index arithmetic.
 
 An expression is a polynomial whose variables are symbols, floor divisions, minima and maxima.
+Those are its atoms. A monomial is a product of atoms, and a term is a monomial with its factor.
 A remainder is written `a - b * (a // b)`, so splitting an index and joining it again cancels.
 
 `==` compares structure and never adds a guard: it means "known to be equal". The ordering
@@ -17,6 +18,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from itertools import starmap
 from typing import Any, Literal, Protocol, TypeAlias
 
 Relation = Literal[">=", "==", "!="]
@@ -28,12 +30,14 @@ class Reach(enum.Enum):
     The less that code costs, the wider the reach: each choice that waits may cost one more plan.
     """
 
-    ITSELF = enum.auto()
-    STEP = enum.auto()
-    REGION = enum.auto()
+    ITSELF = enum.auto()  # This very choice's.
+    STEP = enum.auto()  # Those of any choice of the same instruction.
+    REGION = enum.auto()  # Those of any choice in the region.
 
 
 class Scope(Protocol):
+    """The trace that a size belongs to, and that keeps the guards on it. An index has none."""
+
     def assume(self, expression: Expression, relation: Relation) -> None:
         """Record that `expression relation 0` must hold."""
 
@@ -130,7 +134,7 @@ class Expression:
 
     @cached_property
     def symbols(self) -> frozenset[Symbol]:
-        return frozenset().union(*(atom.symbols for term in self.terms for atom in term))
+        return frozenset().union(*(atom.symbols for monomial in self.terms for atom in monomial))
 
     @cached_property
     def ordered_terms(self) -> list[tuple[Monomial, int]]:
@@ -144,18 +148,18 @@ class Expression:
         return isinstance(other, Expression) and self.terms == other.terms
 
     def __repr__(self) -> str:
-        parts = [
-            "*".join([str(factor)] * (factor != 1 or not term) + [atom.text for atom in term])
-            for term, factor in self.ordered_terms
-        ]
+        parts = []
+        for monomial, factor in self.ordered_terms:
+            written = [] if factor == 1 and monomial else [str(factor)]
+            parts.append("*".join(written + [atom.text for atom in monomial]))
         return " + ".join(parts).replace("+ -", "- ")
 
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Expression):
             return NotImplemented
         total = dict(self.terms)
-        for term, factor in _terms(other).items():
-            total[term] = total.get(term, 0) + factor
+        for monomial, factor in _terms(other).items():
+            total[monomial] = total.get(monomial, 0) + factor
         return _from_terms(total)
 
     def __mul__(self, other: Dim) -> Dim:
@@ -164,8 +168,8 @@ class Expression:
         total: dict[Monomial, int] = {}
         for right, right_factor in _terms(other).items():
             for left, left_factor in self.terms.items():
-                term = tuple(sorted(left + right, key=_by_text)) if right else left
-                total[term] = total.get(term, 0) + left_factor * right_factor
+                monomial = tuple(sorted(left + right, key=_by_text)) if right else left
+                total[monomial] = total.get(monomial, 0) + left_factor * right_factor
         return _from_terms(total)
 
     __radd__ = __add__
@@ -232,11 +236,11 @@ def _terms(dim: Dim) -> dict[Monomial, int]:
 
 
 def _from_terms(terms: Mapping[Monomial, int]) -> Dim:
-    kept = {term: factor for term, factor in terms.items() if factor}
+    kept = {monomial: factor for monomial, factor in terms.items() if factor}
     return Expression(kept) if any(kept) else kept.get((), 0)
 
 
-def _call(function: Any, left: Dim, right: Dim) -> Expression:
+def _application(function: Any, left: Dim, right: Dim) -> Expression:
     return Expression({(Application(function, left, right),): 1})
 
 
@@ -246,12 +250,13 @@ def symbols(dim: Dim) -> frozenset[Symbol]:
 
 def varying_terms(dim: Dim) -> Iterator[Expression]:
     """Each product of symbols that evaluating `dim` computes, with its factor."""
-    for term, factor in dim.ordered_terms if isinstance(dim, Expression) else ():
-        for call in (atom for atom in term if isinstance(atom, Application)):
-            yield from varying_terms(call.left)
-            yield from varying_terms(call.right)
-        if term:
-            yield Expression({term: factor})
+    for monomial, factor in dim.ordered_terms if isinstance(dim, Expression) else ():
+        for atom in monomial:
+            if isinstance(atom, Application):
+                yield from varying_terms(atom.left)
+                yield from varying_terms(atom.right)
+        if monomial:
+            yield Expression({monomial: factor})
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -269,9 +274,9 @@ def bounds(dim: Dim) -> tuple[float, float]:
     """Return an interval that holds every value of `dim`."""
     low: float = 0
     high: float = 0
-    for term, factor in _terms(dim).items():
+    for monomial, factor in _terms(dim).items():
         ends: Iterable[float] = (factor,)
-        for atom in term:
+        for atom in monomial:
             products = [a * b if a and b else 0 for a in ends for b in atom.bounds]
             ends = (min(products), max(products))
         low, high = low + min(ends), high + max(ends)
@@ -281,12 +286,12 @@ def bounds(dim: Dim) -> tuple[float, float]:
 def _largest(dim: Dim) -> Dim:
     """Bound `dim` from above by moving each index symbol to the end of its extent."""
     total: Dim = 0
-    for term, factor in _terms(dim).items():
-        indexed = any(s.extent is not None for atom in term for s in atom.symbols)
-        if not indexed or any(atom.bounds[0] < 0 for atom in term):
-            total += _from_terms({term: factor})
+    for monomial, factor in _terms(dim).items():
+        indexed = any(s.extent is not None for atom in monomial for s in atom.symbols)
+        if not indexed or any(atom.bounds[0] < 0 for atom in monomial):
+            total += _from_terms({monomial: factor})
         elif factor > 0:
-            total += factor * product(map(_largest_atom, term))
+            total += factor * product(map(_largest_atom, monomial))
     return total
 
 
@@ -309,11 +314,11 @@ def known_in_range(index: Dim, size: Dim) -> bool:
 def coefficient(dim: Dim, symbol: Symbol) -> Dim | None:
     """Return how far `dim` moves when `symbol` grows by one, or None if that varies."""
     found: dict[Monomial, int] = {}
-    for term, factor in _terms(dim).items():
-        rest = tuple(atom for atom in term if symbol not in atom.symbols)
-        if len(rest) == len(term):
+    for monomial, factor in _terms(dim).items():
+        rest = tuple(atom for atom in monomial if symbol not in atom.symbols)
+        if len(rest) == len(monomial):
             continue
-        if len(rest) != len(term) - 1 or symbol not in term:
+        if len(rest) != len(monomial) - 1 or symbol not in monomial:
             return None
         found[rest] = factor
     return _from_terms(found)
@@ -343,12 +348,12 @@ def _divide(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
     """Take the evident multiples of `divisor` out of `dividend`."""
     lead, lead_factor = ((), divisor) if isinstance(divisor, int) else divisor.ordered_terms[0]
     quotient: dict[Monomial, int] = {}
-    for term, factor in _terms(dividend).items():
-        left = list(term)
-        if all(term.count(atom) >= lead.count(atom) for atom in lead):
+    for monomial, factor in _terms(dividend).items():
+        left = list(monomial)
+        if all(monomial.count(atom) >= lead.count(atom) for atom in lead):
             for atom in lead:
                 left.remove(atom)
-            if factor % lead_factor == 0 or not term:
+            if factor % lead_factor == 0 or not monomial:
                 quotient[tuple(left)] = factor // lead_factor
     whole = _from_terms(quotient)
     return whole, dividend - whole * divisor
@@ -357,18 +362,18 @@ def _divide(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
 def _divide_rest(rest: Dim, divisor: Dim) -> Dim:
     terms = _terms(rest)
     if len(terms) == 1:
-        [(term, factor)] = terms.items()
-        inner = term[0] if len(term) == 1 and factor == 1 else None
+        [(monomial, factor)] = terms.items()
+        inner = monomial[0] if len(monomial) == 1 and factor == 1 else None
         if isinstance(inner, Application) and inner.function == "floordiv":
             return floordiv(inner.left, inner.right * divisor)
     if isinstance(divisor, int):
         # (g * a + b) // (g * c) is a // c when 0 <= b < g.
-        common = {math.gcd(factor, divisor) for term, factor in terms.items() if term}
-        for step in sorted(common - {1, divisor}, reverse=True):
-            coarse, fine = _divide(rest, step)
-            if known_in_range(fine, step):
-                return floordiv(coarse, divisor // step)
-    return _call("floordiv", rest, divisor)
+        common = {math.gcd(factor, divisor) for monomial, factor in terms.items() if monomial}
+        for g in sorted(common - {1, divisor}, reverse=True):
+            a, b = _divide(rest, g)
+            if known_in_range(b, g):
+                return floordiv(a, divisor // g)
+    return _application("floordiv", rest, divisor)
 
 
 def ceildiv(dividend: Dim, divisor: Dim) -> Dim:
@@ -386,7 +391,7 @@ def minimum(left: Dim, right: Dim) -> Dim:
         return left
     if known_at_most(right, left):
         return right
-    return _call("minimum", *sorted((left, right), key=repr))
+    return _application("minimum", *sorted((left, right), key=repr))
 
 
 def maximum(left: Dim, right: Dim) -> Dim:
@@ -394,7 +399,7 @@ def maximum(left: Dim, right: Dim) -> Dim:
         return right
     if known_at_most(right, left):
         return left
-    return _call("maximum", *sorted((left, right), key=repr))
+    return _application("maximum", *sorted((left, right), key=repr))
 
 
 # Evaluation
@@ -415,11 +420,13 @@ def evaluate(dim: Dim, lookup: Callable[[Symbol], Any], functions: Functions = _
         left, right = (evaluate(side, lookup, functions) for side in (atom.left, atom.right))
         return functions[atom.function](left, right)
 
-    parts = (
-        reduce(operator.mul, [*map(value, term), *[factor] * (factor != 1 or not term)])
-        for term, factor in dim.ordered_terms
-    )
-    return reduce(operator.add, parts)
+    def term(monomial: Monomial, factor: int) -> Any:
+        factors = [value(atom) for atom in monomial]
+        if factor != 1 or not factors:
+            factors.append(factor)
+        return reduce(operator.mul, factors)
+
+    return reduce(operator.add, starmap(term, dim.ordered_terms))
 
 
 def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:

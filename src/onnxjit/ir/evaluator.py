@@ -1,4 +1,4 @@
-"""Computes a graph with NumPy: for constant folding, for strings, and as a second opinion."""
+"""Computes a graph with NumPy: for constant folding, for strings, and to check compiled code."""
 
 from __future__ import annotations
 

@@ -52,7 +52,7 @@ class Origins:
     """Links each tensor to the nodes that made it, or to the tensors that it replaced.
 
     A link is *direct* if the tensor is that node's result, or has that tensor's value. Otherwise
-    the tensor is a step on the way, such as a cast or a padded copy of an operand.
+    the tensor is an intermediate, such as a cast or a padded copy of an operand.
     """
 
     def __init__(self, nodes: Sequence[TracedNode] = ()) -> None:
@@ -95,7 +95,8 @@ class Origins:
         is_direct = not only_moves(old) and not (
             value in links and _is_passed_on(value, old.inputs)
         )
-        is_alone = all(map(links.__contains__, new.inputs))  # Usual, and saves the walk.
+        # Usually the inputs are linked already, which saves a walk.
+        is_alone = all(map(links.__contains__, new.inputs))
         for x in [new] if is_alone else topological([new], links.__contains__):
             if x not in links and x.op is not leaves.INPUT:
                 links[x], self._first[x] = {old: False}, self.origin(old)
@@ -108,8 +109,8 @@ class Origins:
         """The first node that made `tensor`, as errors name it. Empty if none did."""
         return self._first.get(tensor, "")
 
-    def settle(self, outputs: Sequence[Tensor]) -> None:
-        """Take the final graph. What has no successor in it was merged into some pattern."""
+    def set_final_graph(self, outputs: Sequence[Tensor]) -> None:
+        """A tensor that is neither in this graph nor replaced there was merged into a pattern."""
         kept, pending = set[Tensor](), topological(outputs, lambda x: x.foldable)
         while pending:
             if (tensor := pending.pop()) not in kept:

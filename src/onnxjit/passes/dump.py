@@ -1,4 +1,4 @@
-"""Writes each stage of a compilation to the folder that ONNXJIT_DUMP names."""
+"""Writes the result of each pass to the folder that ONNXJIT_DUMP names."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ from onnxjit.ir.region import Region
 from onnxjit.passes.dump import Dump
 from onnxjit.passes.pipeline import schedule_region
 from onnxjit.passes.schedule.layout import Layouts
-from onnxjit.passes.schedule.tiling import run_image_by_image
+from onnxjit.passes.schedule.tiling import tile_by_sample
 from onnxjit.runtime.plan import Plan
 
 
@@ -36,7 +36,7 @@ class Compiler:
 
         def lower(outputs: Sequence[Tensor], layouts: Layouts) -> list[Tensor]:
             if self.settings.optimize:
-                outputs = run_image_by_image(outputs, layouts, dump)
+                outputs = tile_by_sample(outputs, layouts, dump)
             context = LoweringContext(self.target, self.settings, layouts, self._weight_facts)
             return CPU_RULES.apply(outputs, dump, context)
 

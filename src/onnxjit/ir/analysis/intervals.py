@@ -43,12 +43,12 @@ def _remainder(a: Interval, b: Interval) -> Interval:
     return Interval(max(min(a.low, 0), -largest), min(max(a.high, 0), largest))
 
 
-def _masked(a: Interval, b: Interval) -> Interval | None:
+def _and(a: Interval, b: Interval) -> Interval | None:
     masks = [each.high for each in (a, b) if each.low >= 0]
     return Interval(0, min(masks)) if masks else None
 
 
-def _mixed(a: Interval, b: Interval) -> Interval | None:
+def _or_or_xor(a: Interval, b: Interval) -> Interval | None:
     if min(a.low, b.low) < 0:
         return None
     return Interval(0, (1 << max(a.high, b.high).bit_length()) - 1)
@@ -57,7 +57,7 @@ def _mixed(a: Interval, b: Interval) -> Interval | None:
 def _shifted_right(a: Interval, count: Interval) -> Interval | None:
     if count.low < 0:
         return None
-    return Interval.around(*(end >> min(places, 64) for end in a for places in count))
+    return Interval.around(*(end >> min(bits, 64) for end in a for bits in count))
 
 
 # What each primitive would give if it never wrapped. None says nothing.
@@ -68,9 +68,9 @@ _TRANSFERS: dict[Primitive, Callable[..., Interval | None]] = {
     elementwise.REMAINDER: _remainder,
     elementwise.MINIMUM: lambda a, b: Interval(*map(min, a, b)),
     elementwise.MAXIMUM: lambda a, b: Interval(*map(max, a, b)),
-    elementwise.AND: _masked,
-    elementwise.OR: _mixed,
-    elementwise.XOR: _mixed,
+    elementwise.AND: _and,
+    elementwise.OR: _or_or_xor,
+    elementwise.XOR: _or_or_xor,
     elementwise.SHIFT_RIGHT: _shifted_right,
     elementwise.WHERE: lambda _, *choices: _union(*choices),
     views.CONCAT: _union,
@@ -79,6 +79,7 @@ _TRANSFERS: dict[Primitive, Callable[..., Interval | None]] = {
         (casts.CAST, elementwise.REQUIRE, views.VIEW, views.RESHAPE, views.GATHER), lambda x, *_: x
     ),
 }
+# An interval depends on the immutable tensor alone, so every compilation may share it.
 _known: WeakKeyDictionary[Tensor, Interval] = WeakKeyDictionary()
 
 

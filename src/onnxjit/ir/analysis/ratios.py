@@ -59,15 +59,17 @@ def truncated(dividend: Dim, divisor: Dim) -> Dim:
 def apply(tensor: Tensor, *operands: Any) -> Ratio | Dim:
     """One element of an element-wise `tensor`, from `Dim`s, `Ratio`s and floats."""
     op, (a, *others) = tensor.op, map(_ratio, operands)
-    top, bottom = a.numerator, a.denominator
+    numerator, denominator = a.numerator, a.denominator
     if any(
         x.dtype.is_float and x.dtype not in (FLOAT32, FLOAT64) for x in (tensor, *tensor.inputs)
     ):
         raise Inexact
     if op is casts.CAST and tensor.dtype.is_integer:
-        return truncated(top, bottom)
+        return truncated(numerator, denominator)
     if op in (elementwise.FLOOR, elementwise.CEIL):
-        return Ratio((dims.floordiv if op is elementwise.FLOOR else dims.ceildiv)(top, bottom))
+        return Ratio(
+            (dims.floordiv if op is elementwise.FLOOR else dims.ceildiv)(numerator, denominator)
+        )
     if not all(each.is_exact for each in (a, *others)) or not tensor.dtype.is_float:
         raise Inexact
     if op is casts.CAST:
@@ -76,10 +78,10 @@ def apply(tensor: Tensor, *operands: Any) -> Ratio | Dim:
         raise Inexact
     [b] = others
     if op is elementwise.MULTIPLY:
-        return _checked(top * b.numerator, bottom * b.denominator)
+        return _checked(numerator * b.numerator, denominator * b.denominator)
     if op is elementwise.DIVIDE:
         if b.numerator < 1:
             raise Inexact
-        return _checked(top * b.denominator, bottom * b.numerator)
-    other = b.numerator * bottom * (1 if op is elementwise.ADD else -1)
-    return _checked(top * b.denominator + other, bottom * b.denominator)
+        return _checked(numerator * b.denominator, denominator * b.numerator)
+    other = b.numerator * denominator * (1 if op is elementwise.ADD else -1)
+    return _checked(numerator * b.denominator + other, denominator * b.denominator)

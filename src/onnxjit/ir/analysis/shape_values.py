@@ -1,7 +1,7 @@
 """Reads the value of a tensor during a trace, as operators must for sizes, axes and conditions.
 
 Constants are computed. Small integer tensors made from sizes and from a region's inputs, exact
-float steps included, are computed over `Dim`s, with guards on their comparisons. Anything else
+float arithmetic included, are computed over `Dim`s, with guards on comparisons. Anything else
 raises `NeedsValue`: the tracer then ends the region, and the value is an input of the next.
 """
 

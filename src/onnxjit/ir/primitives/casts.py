@@ -1,4 +1,4 @@
-"""Conversions between element types. Each rounds once, however many steps it takes."""
+"""Conversions between element types. Each rounds once, however many casts it takes."""
 
 from __future__ import annotations
 
@@ -64,21 +64,21 @@ def cast(
     if {x.dtype.kind, dtype.kind} & {Kind.COMPLEX, Kind.STRING}:
         raise Unsupported(f"cannot cast {x.dtype} to {dtype}")
     if x.dtype.is_narrow:
-        x = _step(x, arithmetic_type(x.dtype))
+        x = _convert(x, arithmetic_type(x.dtype))
     if not dtype.is_narrow:
-        return _step(x, dtype)
+        return _convert(x, dtype)
     if dtype.is_integer:
-        return _step(_step(_step(x, INT32) if x.dtype.is_float else x, INT8), dtype)
+        return _convert(_convert(_convert(x, INT32) if x.dtype.is_float else x, INT8), dtype)
     x = _round_to_odd(x, dtype)
     if dtype is FLOAT8E8M0:
         return _to_power_of_two(abs(x), saturate, round_mode)
     if saturate and dtype.bits == 8:
         largest = narrow_floats.format_of(dtype).largest
         x = elementwise.clip(x, -largest, largest)
-    return _step(x, dtype)
+    return _convert(x, dtype)
 
 
-def _step(x: Tensor, dtype: DType) -> Tensor:
+def _convert(x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype is dtype else node(CAST, [x], dtype, x.shape)
 
 
@@ -90,15 +90,15 @@ def _round_to_odd(x: Tensor, dtype: DType) -> Tensor:
     if x.dtype is not FLOAT64:
         # Integers that float32 cannot hold are out of range for the other narrow floats.
         if x.dtype.is_float or x.dtype.bits < 32 or dtype not in (BFLOAT16, FLOAT8E8M0):
-            return _step(x, FLOAT32)
+            return _convert(x, FLOAT32)
         if x.dtype.bits == 64:
             odd = (x >> 11 << 11) | (((x & 0x7FF) + 0x7FF) & 0x800)
-            x = elementwise.where(abs(_step(x, FLOAT64)) < 2.0**53, x, odd)
-        x = _step(x, FLOAT64)
-    nearest = _step(x, FLOAT32)
-    back = _step(nearest, FLOAT64)
-    truncated = bitcast(nearest, INT32) - _step(abs(back) > abs(x), INT32)
-    return bitcast(truncated | _step(~elementwise.equal(back, x), INT32), FLOAT32)
+            x = elementwise.where(abs(_convert(x, FLOAT64)) < 2.0**53, x, odd)
+        x = _convert(x, FLOAT64)
+    nearest = _convert(x, FLOAT32)
+    back = _convert(nearest, FLOAT64)
+    truncated = bitcast(nearest, INT32) - _convert(abs(back) > abs(x), INT32)
+    return bitcast(truncated | _convert(~elementwise.equal(back, x), INT32), FLOAT32)
 
 
 def _to_power_of_two(x: Tensor, saturate: bool, round_mode: RoundMode) -> Tensor:
@@ -107,8 +107,8 @@ def _to_power_of_two(x: Tensor, saturate: bool, round_mode: RoundMode) -> Tensor
     # The lowest binade is subnormal in float32, so its leading one is a bit of the mantissa.
     bits = elementwise.where(inside < 2.0**-126, (bits << 1) - (1 << 23), bits)
     is_number = elementwise.equal(x if saturate else inside, x)
-    code = elementwise.where(is_number, (bits + ROUND_MODES[round_mode]) >> 23, 0xFF)
-    return bitcast(_step(code, UINT8), FLOAT8E8M0)
+    exponent = elementwise.where(is_number, (bits + ROUND_MODES[round_mode]) >> 23, 0xFF)
+    return bitcast(_convert(exponent, UINT8), FLOAT8E8M0)
 
 
 def bitcast(x: Tensor, dtype: DType) -> Tensor:
@@ -118,7 +118,7 @@ def bitcast(x: Tensor, dtype: DType) -> Tensor:
     if x.dtype is dtype:
         return x
     if dtype is BOOL:  # A bool in memory is always 0 or 1.
-        return _step(bitcast(x, UINT8), BOOL)
+        return _convert(bitcast(x, UINT8), BOOL)
     if x.dtype is BOOL:
-        return bitcast(_step(x, UINT8), dtype)
+        return bitcast(_convert(x, UINT8), dtype)
     return node(BITCAST, [x], dtype, x.shape)

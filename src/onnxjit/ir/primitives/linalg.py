@@ -12,7 +12,7 @@ from onnxjit.ir.dims import Dim, hint, product, same
 from onnxjit.ir.primitives import elementwise, reductions, views
 from onnxjit.ir.tensor import Primitive, Role, Tensor, node
 
-# [..., rows, depth] times [..., depth, columns], with the same leading axes on both sides.
+# [..., M, K] times [..., K, N], with the same leading axes on both sides.
 MATMUL = Primitive("matmul", Role.ANCHOR, lambda _, a, b: np.matmul(a, b), in_memory=(0, 1))
 
 
@@ -22,28 +22,29 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         raise InvalidGraph(f"cannot multiply {a} by {b}")
     if not a.dtype.has_arithmetic:
         raise Unsupported(f"cannot multiply matrices of {a.dtype}")
-    depth = b.shape[max(0, b.rank - 2)]
-    if not same(a.shape[-1], depth):
-        sizes = f"{hint(a.shape[-1])} columns against {hint(depth)} rows"
-        raise Fail(f"cannot multiply {a} by {b}: {sizes}")
+    k = b.shape[max(0, b.rank - 2)]
+    if not same(a.shape[-1], k):
+        raise Fail(
+            f"cannot multiply {a} by {b}: {hint(a.shape[-1])} columns against {hint(k)} rows"
+        )
     if b.rank == 1:
         return matmul(a, b.unsqueeze(1)).at(-1, 0)
     if a.rank == 1:
         return matmul(a.unsqueeze(0), b).at(-2, 0)
     batch = views.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    rows, columns = a.shape[-2], b.shape[-1]
-    a = a.broadcast((*batch, rows, depth))
+    m, n = a.shape[-2], b.shape[-1]
+    a = a.broadcast((*batch, m, k))
     if all(size == 1 for size in b.shape[:-2]):
         # One matrix on the right: every row on the left can share its tiles.
-        a, b = a.reshape((product(batch) * rows, depth)), b.reshape((depth, columns))
+        a, b = a.reshape((product(batch) * m, k)), b.reshape((k, n))
     else:
-        b = b.broadcast((*batch, depth, columns))
-    return node(MATMUL, [a, b], a.dtype, (*a.shape[:-1], columns)).reshape((*batch, rows, columns))
+        b = b.broadcast((*batch, k, n))
+    return node(MATMUL, [a, b], a.dtype, (*a.shape[:-1], n)).reshape((*batch, m, n))
 
 
 @dataclass(frozen=True)
 class Window:
-    """How a convolution steps over its spatial axes."""
+    """How a convolution moves over its spatial axes."""
 
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
@@ -59,15 +60,15 @@ def patches(padded: Tensor, kernel: Sequence[Dim], window: Window) -> Tensor:
 
 
 def convolve_by_matmul(padded: Tensor, weights: Tensor, window: Window) -> Tensor:
-    """Convolve as one product per group, with a row for each position of the window."""
+    """Convolve as one matmul per group, with a row for each position of the window."""
     *kernel, group_channels, features = weights.shape
     groups = padded.shape[-1] // group_channels
-    spread = patches(padded, kernel, window)
-    positions, taps = spread.shape[: len(kernel) + 1], product(kernel)
-    rows, depth = product(positions), taps * group_channels
-    left = spread.reshape((rows, taps, groups, group_channels)).move_axis(2, 0)
-    right = weights.reshape((depth, groups, features // groups)).move_axis(1, 0)
-    result = matmul(left.reshape((groups, rows, depth)), right)
+    windows = patches(padded, kernel, window)
+    positions, taps = windows.shape[: len(kernel) + 1], product(kernel)
+    m, k = product(positions), taps * group_channels
+    left = windows.reshape((m, taps, groups, group_channels)).move_axis(2, 0)
+    right = weights.reshape((k, groups, features // groups)).move_axis(1, 0)
+    result = matmul(left.reshape((groups, m, k)), right)
     return result.move_axis(0, 1).reshape((*positions, features))
 
 
@@ -135,8 +136,8 @@ def _expand_attention(tensor: Tensor) -> Tensor:
     return weights @ value
 
 
-# softmax(steps(query @ key.T)) @ value, over [..., queries, depth], [..., keys, depth] and
-# [..., keys, value depth]. Further inputs are the steps' operands, each [..., queries, keys].
+# softmax(steps(query @ key.T)) @ value, over [..., queries, head_dim], [..., keys, head_dim] and
+# [..., keys, value_dim]. Further inputs are the steps' operands, each [..., queries, keys].
 # With `drop_nan`, weights that are NaN count as zero. Only a rewrite builds this node: operators
 # spell attention out with `@` and `softmax`.
 ATTENTION = Primitive("attention", Role.ANCHOR, expand=_expand_attention, in_memory=(0, 1, 2))

@@ -10,22 +10,24 @@ from onnxjit.ir.tensor import Primitive, Role, Tensor, node
 
 
 def _evaluate_suppression(
-    tensor: Tensor, boxes: Array, scores: Array, eligible: Array, limit: Array, most_overlap: Array
+    tensor: Tensor, boxes: Array, scores: Array, eligible: Array, limit: Array, max_overlap: Array
 ) -> Array:
-    picks: list[int] = []
+    kept: list[int] = []
     for group, (image, label) in enumerate(np.ndindex(scores.shape[:2])):
         low, high = boxes[image, :, :2], boxes[image, :, 2:]
-        areas, row = (high - low).prod(1), scores[image, label]
-        left = len(row) - 1 - np.argsort(row[::-1], stable=True)[::-1]
-        left, end = left[eligible[image, label, left]], len(picks) + int(limit)
-        while len(left) and len(picks) < end:
-            best, left = left[0], left[1:]
-            picks.append(group * len(row) + best)
-            sides = np.minimum(high[best], high[left]) - np.maximum(low[best], low[left])
+        areas, class_scores = (high - low).prod(1), scores[image, label]
+        # Best first, and of equal scores the earlier box.
+        order = len(class_scores) - 1 - np.argsort(class_scores[::-1], stable=True)[::-1]
+        candidates, end = order[eligible[image, label, order]], len(kept) + int(limit)
+        while len(candidates) and len(kept) < end:
+            best, others = candidates[0], candidates[1:]
+            kept.append(group * len(class_scores) + best)
+            sides = np.minimum(high[best], high[others]) - np.maximum(low[best], low[others])
             shared = np.maximum(sides, 0).prod(1)
-            left = left[~(shared / (areas[best] + areas[left] - shared) > most_overlap)]
+            overlap = shared / (areas[best] + areas[others] - shared)
+            candidates = others[~(overlap > max_overlap)]
     result = np.zeros(hint(tensor.size), np.int64)
-    result[: 1 + len(picks)] = len(picks), *picks
+    result[: 1 + len(kept)] = len(kept), *kept
     return result
 
 
@@ -35,15 +37,15 @@ NON_MAX_SUPPRESSION = Primitive(
 
 
 def suppress(
-    boxes: Tensor, scores: Tensor, eligible: Tensor, limit: Tensor, most_overlap: Tensor, room: Dim
+    boxes: Tensor, scores: Tensor, eligible: Tensor, limit: Tensor, max_overlap: Tensor, room: Dim
 ) -> Tensor:
-    """In each row of `scores`, pick the best eligible boxes that overlap no better pick too much.
+    """For each image and class, keep the best eligible boxes that overlap no better one too much.
 
     `boxes` is [images, boxes, 4], with the low corner first. `scores` and `eligible` are
-    [images, classes, boxes]. A row has at most `limit` picks, and `room` is at least as many as
-    it can have. The result holds the number of picks, then the flat position in `scores` of each,
-    and after that no set values.
+    [images, classes, boxes]. A class keeps at most `limit` boxes, and `room` is at least as many as
+    it can keep. The result holds the number kept, then the flat position in `scores` of each. Its
+    remaining elements are undefined.
     """
     images, classes, _ = scores.shape
-    inputs = [boxes, scores, eligible, limit, most_overlap]
+    inputs = [boxes, scores, eligible, limit, max_overlap]
     return node(NON_MAX_SUPPRESSION, inputs, INT64, (1 + images * classes * (room + 1),), room=room)

@@ -1,4 +1,4 @@
-"""Linear quantization, and products of quantized operands."""
+"""Linear quantization, and matmuls and convolutions of quantized operands."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from onnxjit.ir.primitives import elementwise, leaves, linalg, views
 from onnxjit.ir.tensor import Operand, Primitive, Role, Tensor, node
 
 # A float32 holds the sum of this many products of two bytes exactly.
-_EXACT_FLOAT_DEPTH = (1 << 24) // 255**2
+_MAX_EXACT_FLOAT_K = (1 << 24) // 255**2
 
 
 def is_zero(x: Tensor) -> bool:
@@ -43,18 +43,18 @@ def dequantize(x: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Te
 
 
 def unpack(packed: Tensor, bits: int) -> Tensor:
-    """Split the bytes along the last axis into codes of `bits` bits, the lowest first."""
+    """Split the bytes along the last axis into values of `bits` bits, the lowest first."""
     if bits == 8:
         return packed
     shifts = leaves.constant(range(0, 8, bits), UINT8)
-    codes = packed.unsqueeze(-1) >> shifts & (1 << bits) - 1
-    return codes.reshape((*packed.shape[:-1], packed.shape[-1] * (8 // bits)))
+    values = (packed.unsqueeze(-1) >> shifts) & ((1 << bits) - 1)
+    return values.reshape((*packed.shape[:-1], packed.shape[-1] * (8 // bits)))
 
 
-def pack(codes: Tensor, bits: int) -> Tensor:
+def pack(values: Tensor, bits: int) -> Tensor:
     """The inverse of `unpack`."""
-    planes, count = 8 // bits, codes.shape[-1] * bits // 8
-    first, *others = (codes.slice(-1, p, count, planes) << p * bits for p in range(planes))
+    per_byte, count = 8 // bits, values.shape[-1] * bits // 8
+    first, *others = (values.slice(-1, i, count, per_byte) << (i * bits) for i in range(per_byte))
     return sum(others, first)
 
 
@@ -65,7 +65,7 @@ def repeat(x: Tensor, axis: int, times: Dim, size: Dim) -> Tensor:
     return views.reindex(x, shape, lambda *i: (*i[:axis], i[axis] // times, *i[axis + 1 :]))
 
 
-# Integer products. They take uint8 on the left and int8 on the right, as processors do, and sum in
+# Integer matmuls take uint8 on the left and int8 on the right, as processors do, and accumulate in
 # int32. Other signs and zero points become element-wise work around them.
 
 
@@ -99,7 +99,7 @@ def _as_bytes(dtype: DType, x: Tensor, zero_point: Tensor | None) -> tuple[Tenso
     return x, zero_point
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
+def _byte_matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` in int32, for operands of two or more axes."""
     wide = a.cast(INT32) @ b.cast(INT32)
     inner = views.base(wide)
@@ -111,13 +111,13 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def integer_matmul(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None) -> Tensor:
-    """`(a - a_zero) @ (b - b_zero)` in int32. A zero point does not vary along the depth."""
+    """`(a - a_zero) @ (b - b_zero)` in int32. A zero point does not vary along K."""
     if b.rank == 1:
         return integer_matmul(a, a_zero, b.unsqueeze(1), b_zero).at(-1, 0)
     if a.rank == 1:
         return integer_matmul(a.unsqueeze(0), a_zero, b, b_zero).at(-2, 0)
     (a, a_zero), (b, b_zero) = _as_bytes(UINT8, a, a_zero), _as_bytes(INT8, b, b_zero)
-    result = _product(a, b)
+    result = _byte_matmul(a, b)
     if not is_zero(a_zero):
         result -= a_zero.cast(INT32) * (b.cast(INT32) - b_zero.cast(INT32)).sum(-2, keepdims=True)
     if not is_zero(b_zero):
@@ -125,9 +125,9 @@ def integer_matmul(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor |
     return result
 
 
-def convolves_in_floats(groups: int, depth: Dim) -> bool:
+def convolves_in_floats(groups: int, k: Dim) -> bool:
     """Whether float32 is exact, and the groups too small to fill the dot-product instructions."""
-    return groups > 1 and depth <= _EXACT_FLOAT_DEPTH
+    return groups > 1 and k <= _MAX_EXACT_FLOAT_K
 
 
 def integer_convolution(
@@ -138,7 +138,7 @@ def integer_convolution(
     *,
     pads: Sequence[tuple[Dim, Dim]],
     groups: int = 1,
-    **steps: Any,
+    **window_options: Any,
 ) -> Tensor:
     """`convolution` of the differences from the zero points, in int32.
 
@@ -150,7 +150,7 @@ def integer_convolution(
     weight_zero = weight_zero.broadcast((features,)).reshape((features, *spatial))
     centered = weights.cast(FLOAT32) - weight_zero.unsqueeze(1).cast(FLOAT32)
     in_floats = linalg.convolution(
-        x.cast(FLOAT32) - x_zero.cast(FLOAT32), centered, pads=pads, groups=groups, **steps
+        x.cast(FLOAT32) - x_zero.cast(FLOAT32), centered, pads=pads, groups=groups, **window_options
     )
     if convolves_in_floats(groups, product(weights.shape[1:])):
         return in_floats.cast(INT32)
@@ -165,47 +165,48 @@ def integer_convolution(
 
     result = convolve(weights)
     if not is_zero(x_zero):
-        totals = centered.cast(INT32).sum(range(1, x.rank))
-        result -= x_zero.cast(INT32) * totals.reshape(weight_zero.shape)
+        sums = centered.cast(INT32).sum(range(1, x.rank))
+        result -= x_zero.cast(INT32) * sums.reshape(weight_zero.shape)
     if not is_zero(weight_zero):
-        totals = convolve(leaves.full((groups, *weights.shape[1:]), 1, INT8))
-        result -= weight_zero.cast(INT32) * repeat(totals, 1, features // groups, features)
+        sums = convolve(leaves.full((groups, *weights.shape[1:]), 1, INT8))
+        result -= weight_zero.cast(INT32) * repeat(sums, 1, features // groups, features)
     return result
 
 
-# Weights that are quantized in blocks along the depth
+# Weights that are quantized in blocks along K
 
-# Activations are rounded in runs of at most this many, each with a scale of its own.
+# Activations are quantized in groups of at most this many, each with a scale of its own.
 ROUNDED_RUN = 32
-# The codes of a run span its range, zero included, in this many steps. That is finer than 255 steps
-# around zero are for most runs, and leaves room in a byte to add a weight of four bits.
+# A group's range, zero included, is this many times its scale. For most groups that is finer than
+# 255 intervals around zero, and it leaves room in a byte to add a weight of four bits.
 ROUNDED_STEPS = 240
 MIN_STEP = 1e-32
 
 
-def _round_runs(x: Tensor, run: Dim) -> Tensor:
-    runs = x.reshape((x.shape[0], x.shape[1] // run, run))
-    below, above = (elementwise.maximum(each.max(-1, keepdims=True), 0) for each in (-runs, runs))
-    step = elementwise.maximum(below / ROUNDED_STEPS + above / ROUNDED_STEPS, MIN_STEP)
-    highest = ROUNDED_STEPS - elementwise.round_even(below / step)
-    return (elementwise.minimum(elementwise.round_even(runs / step), highest) * step).reshape(
-        x.shape
-    )
+def _quantize_groups(x: Tensor, group_size: Dim) -> Tensor:
+    """The floats that remain after dynamic quantization."""
+    groups = x.reshape((x.shape[0], x.shape[1] // group_size, group_size))
+    below = elementwise.maximum((-groups).max(-1, keepdims=True), 0)
+    above = elementwise.maximum(groups.max(-1, keepdims=True), 0)
+    scale = elementwise.maximum(below / ROUNDED_STEPS + above / ROUNDED_STEPS, MIN_STEP)
+    highest = ROUNDED_STEPS - elementwise.round_even(below / scale)
+    quantized = elementwise.minimum(elementwise.round_even(groups / scale), highest)
+    return (quantized * scale).reshape(x.shape)
 
 
 def _expand_block_matmul(tensor: Tensor) -> Tensor:
     a, packed, scales, zero_points = tensor.inputs
-    codes = unpack(packed, tensor.attrs["bits"])
-    columns, blocks, block = codes.shape
-    weights = dequantize(codes, scales.unsqueeze(2), zero_points.unsqueeze(2))
+    values = unpack(packed, tensor.attrs["bits"])
+    n, blocks, block = values.shape
+    weights = dequantize(values, scales.unsqueeze(2), zero_points.unsqueeze(2))
     if tensor.attrs["int8"]:
-        a = _round_runs(a, min(block, ROUNDED_RUN))
-    return a @ weights.reshape((columns, blocks * block)).transposed
+        a = _quantize_groups(a, min(block, ROUNDED_RUN))
+    return a @ weights.reshape((n, blocks * block)).transposed
 
 
-# float32 [rows, depth] times weights given as uint8 [columns, blocks, packed codes of a block],
-# with float32 scales and with zero points, both [columns, blocks]. With `int8`, the left side is
-# first rounded to eight bits.
+# float32 [M, K] times weights given as uint8 [N, blocks, packed values of a block], with float32
+# scales and with zero points, both [N, blocks]. With `int8`, the left side is first quantized to
+# eight bits.
 BLOCK_MATMUL = Primitive(
     "block_matmul", Role.ANCHOR, expand=_expand_block_matmul, in_memory=(0, 1, 2, 3)
 )
@@ -214,11 +215,11 @@ BLOCK_MATMUL = Primitive(
 def block_matmul(
     a: Tensor, packed: Tensor, scales: Tensor, zero_points: Operand, *, bits: int, int8: bool
 ) -> Tensor:
-    """Multiply [..., depth] by block weights, whose last block may reach past the depth."""
-    columns, blocks, block_bytes = packed.shape
-    rows, depth = product(a.shape[:-1]), blocks * block_bytes * (8 // bits)
-    left = views.pad(a.reshape((rows, a.shape[-1])), [(0, 0), (0, depth - a.shape[-1])])
+    """Multiply [..., K] by block weights, whose last block may reach past K."""
+    n, blocks, block_bytes = packed.shape
+    m, k = product(a.shape[:-1]), blocks * block_bytes * (8 // bits)
+    left = views.pad(a.reshape((m, a.shape[-1])), [(0, 0), (0, k - a.shape[-1])])
     zero_points = leaves.as_tensor(zero_points, UINT8).broadcast(scales.shape)
     inputs = [left, packed, scales, zero_points]
-    result = node(BLOCK_MATMUL, inputs, FLOAT32, (rows, columns), bits=bits, int8=int8)
-    return result.reshape((*a.shape[:-1], columns))
+    result = node(BLOCK_MATMUL, inputs, FLOAT32, (m, n), bits=bits, int8=int8)
+    return result.reshape((*a.shape[:-1], n))

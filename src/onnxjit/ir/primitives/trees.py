@@ -1,4 +1,4 @@
-"""Ensembles of decision trees, in a form that is walked without branches.
+"""Ensembles of decision trees, in a form that is traversed without branches.
 
 Features become unsigned integer keys that sort as the floats do. Every kind of split is then one
 or more tests `key > limit`, and a missing value is just a key at one end of the range.
@@ -59,16 +59,18 @@ def depths(roots: Array, children: Array) -> Array:
 class Forest:
     """Trees packed into records of two words: a limit, and `child << column_bits | column`.
 
-    A step goes to the record `child + (key > limit)`. The first records stand for the votes and
-    lead to themselves, and a leaf leads to its vote's. So extra steps do no harm, and once a walk
-    is as deep as its tree, `child` is the vote. The roots come next, then a pair for each test.
+    Each move goes to the record `child + (key > limit)`. The first records stand for the votes and
+    lead to themselves, and a leaf leads to its vote's. So extra moves do no harm, and after as many
+    as the tree is deep, `child` is the vote. The roots come next, then a pair for each test.
     """
 
     def __init__(self, tests: Tests, votes: Votes) -> None:
         vote_count = len(votes.weights)
         first_pair = vote_count + len(tests.roots)
         entries = np.concatenate([~np.arange(vote_count), tests.roots, tests.children.ravel()])
-        needed, spare = int(tests.columns.max(initial=0)).bit_length(), 32 - _bits(len(entries))
+        # A 32-bit word will do if the column's bits fit beside the child's.
+        needed = int(tests.columns.max(initial=0)).bit_length()
+        spare = 32 - _bits(len(entries))
         narrow = tests.limits.itemsize == 4 and needed <= spare
         self.word = UINT32 if narrow else UINT64
         # A whole byte or two is the cheapest to extract.
@@ -81,15 +83,16 @@ class Forest:
         chosen = entries[is_test]
         records[:, 0], records[:, 1] = self.word.highest, ~entries << self.column_bits
         records[is_test, 0] = tests.limits[chosen]
-        records[is_test, 1] = (first_pair + 2 * chosen) << self.column_bits | tests.columns[chosen]
+        first_children = first_pair + 2 * chosen
+        records[is_test, 1] = (first_children << self.column_bits) | tests.columns[chosen]
 
-        steps = depths(tests.roots, tests.children)
+        tree_depths = depths(tests.roots, tests.children)
         self._targets, self._combine = votes.targets, votes.combine
-        self.deepest = int(steps.max(initial=0))
+        self.deepest = int(tree_depths.max(initial=0))
         # Padding lets any processor add a vote in whole vectors.
         width = votes.weights.shape[1]
         weights = np.pad(votes.weights, [(0, 0), (0, -width % min(16, 1 << _bits(width)))])
-        others = (steps.astype(np.int32), votes.starts.astype(np.int32), weights)
+        others = (tree_depths.astype(np.int32), votes.starts.astype(np.int32), weights)
         self.tables = [leaves.constant(table) for table in (records, *others)]
 
     def __call__(self, keys: Tensor) -> Tensor:
@@ -110,7 +113,7 @@ def _bits(count: int) -> int:
 
 
 def _evaluate_forest(
-    tensor: Tensor, keys: Array, records: Array, steps: Array, starts: Array, weights: Array
+    tensor: Tensor, keys: Array, records: Array, tree_depths: Array, starts: Array, weights: Array
 ) -> Array:
     combine, bits = tensor.attrs["combine"], tensor.attrs["column_bits"]
     limits = records[:, 0]
@@ -119,11 +122,11 @@ def _evaluate_forest(
     start = reductions.identity(combine, dtypes.from_numpy(weights.dtype))
     targets = views.hints(tensor.shape)[1]
     result = np.full((len(keys), max(targets, weights.shape[1])), start, weights.dtype)
-    for root, depth in enumerate(steps, len(weights)):
-        place = np.full(len(keys), root)
+    for root, depth in enumerate(tree_depths, len(weights)):
+        record = np.full(len(keys), root)
         for _ in range(depth):
-            place = children[place] + (keys[rows, columns[place]] > limits[place])
-        vote = children[place]
+            record = children[record] + (keys[rows, columns[record]] > limits[record])
+        vote = children[record]
         covered = rows[:, None], starts[vote, None] + np.arange(weights.shape[1])
         result[covered] = getattr(np, combine)(result[covered], weights[vote])
     return result[:, :targets]

@@ -38,8 +38,8 @@ def _evaluate_view(tensor: Tensor, x: Array) -> Array:
     if x.dtype.hasobject or None in strides:
         return _at(x, [leaves.index_grid(entry, shape) for entry in source])
     first = _at(x, hints(source)).view(f"V{x.itemsize}")
-    steps = [hint(stride) for stride in strides if stride is not None]
-    return as_strided(first, shape, steps, writeable=False).view(x.dtype)
+    byte_strides = [hint(stride) for stride in strides if stride is not None]
+    return as_strided(first, shape, byte_strides, writeable=False).view(x.dtype)
 
 
 def _evaluate_gather(tensor: Tensor, x: Array, *positions: Array) -> Array:
@@ -160,8 +160,8 @@ def take(x: Tensor, positions: Tensor, axis: int) -> Tensor:
     axis = x.axis(axis)
     end = axis + positions.rank
     shape = (*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :])
-    spread = reindex(positions, shape, lambda *index: index[axis:end])
-    return reindex(x, shape, lambda *index: (*index[:axis], spread, *index[end:]))
+    broadcast_positions = reindex(positions, shape, lambda *index: index[axis:end])
+    return reindex(x, shape, lambda *index: (*index[:axis], broadcast_positions, *index[end:]))
 
 
 def permute(x: Tensor, order: Sequence[int]) -> Tensor:
@@ -195,8 +195,10 @@ def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
     for axis in range(-max(map(len, shapes)), 0):
         sizes = [shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1]
         size = max(sizes, key=lambda dim: (hint(dim) != 1, isinstance(dim, int)), default=1)
+        # Where a symbol has been 1 in some calls only, the result must serve both cases.
         either = len(set(sizes)) > 1 and [x for x in sizes if _may_be_either(x, size, axis)]
         if either and not isinstance(size, int):
+            # The largest size, or 0 if any is.
             size = reduce(dims.maximum, sizes) * reduce(dims.minimum, [*sizes, 1])
         # Each size is guarded here, since not every shape belongs to a tensor that is stretched.
         stretched = [hint(x) == 1 != hint(size) for x in sizes]
@@ -217,6 +219,7 @@ def _may_be_either(size: Dim, target: Dim, axis: int) -> bool:
 
 
 def _fits(size: Dim, target: Dim) -> bool:
+    """Whether `size` is 1 or `target`, under one guard that accepts both."""
     return same(dims.minimum(*(dims.maximum(x, -x) for x in (size - 1, size - target))), 0)
 
 
@@ -252,10 +255,10 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
         return view(x, shape, regroup(leaves.axis_indices(shape), shape, x.shape))
     if base(x).size == 1 and x.size != 0:
         return view(base(x), shape, (0,) * base(x).rank)
-    return node(RESHAPE, [store(x) if _reshapes(x) >= MAX_RESHAPES else x], x.dtype, shape)
+    return node(RESHAPE, [store(x) if _count_reshapes(x) >= MAX_RESHAPES else x], x.dtype, shape)
 
 
-def _reshapes(x: Tensor) -> int:
+def _count_reshapes(x: Tensor) -> int:
     count = 0
     while x.op.is_plain_view:
         count, x = count + (x.op is RESHAPE), x.inputs[0]
@@ -282,6 +285,7 @@ def split_index(offset: Dim, shape: Sequence[Dim]) -> Index:
 
 def regroup(index: Sequence[Dim], shape: Shape, other: Shape) -> Index:
     """Translate an index of `shape` to `other`, keeping apart the axes that a reshape does."""
+    # Where leading axes of both shapes have the same product, the rest is translated on its own.
     cuts: dict[Dim, int] = {}
     if 0 not in shape:
         running = accumulate(other, lambda total, size: total * size)
@@ -368,8 +372,8 @@ def windows(
         counts.append((size - span) // stride + 1)
 
     def source(*index: Dim) -> Index:
-        starts, places = index[first_axis:end], index[end : end + rank]
-        moved = (starts[a] * strides[a] + places[a] * dilations[a] for a in range(rank))
+        starts, offsets = index[first_axis:end], index[end : end + rank]
+        moved = (starts[a] * strides[a] + offsets[a] * dilations[a] for a in range(rank))
         return (*index[:first_axis], *moved, *index[end + rank :])
 
     return reindex(x, (*x.shape[:first_axis], *counts, *kernel, *x.shape[end:]), source)

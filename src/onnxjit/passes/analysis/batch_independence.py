@@ -1,10 +1,11 @@
-"""Follows the batch axis through a graph, to prove that its rows do not influence each other.
+"""Follows the batch axis through a graph, to prove that its samples do not influence each other.
 
-The number of rows is a symbol. A tensor has either no size that mentions it, or one: a multiple of
-it, along the batch axis. Position `i` on that axis belongs to row `i // run % rows`, where `run`
-counts the positions in a row that lie together. The invariant is that each element is a function of
-its own row of the inputs, and that the function depends neither on the row's number nor on the
-number of rows. A tensor that is the same in every row has a run of None, which fits any other.
+The number of samples is a symbol. A tensor has either no size that mentions it, or one: a multiple
+of it, along the batch axis. Position `i` on that axis belongs to sample `i // group % samples`,
+where `group` counts the positions of a sample that lie together. The invariant is that each element
+is a function of its own sample of the inputs, and that the function depends neither on the sample's
+number nor on the number of samples. A tensor that is the same in every sample has a group of None,
+which fits any other.
 
 A primitive without a rule is followed through its expansion, and refused if it has none.
 """
@@ -32,7 +33,7 @@ from onnxjit.ir.tensor import Primitive, Role, Tensor, topological
 
 # Given an axis of a node, the axis of each input that is read at the same position, or None for an
 # input that is read alike at every position. Inputs that are left out count as None.
-Rule = Callable[[Tensor, int], Sequence[int | None]]
+AxisRule = Callable[[Tensor, int], Sequence[int | None]]
 
 
 class SamplesInteract(Exception):
@@ -97,15 +98,15 @@ def _scatter(tensor: Tensor, axis: int) -> list[int]:
 
 def _index(tensor: Tensor, axis: int) -> list[int]:
     if _mentions(tensor.attrs["value"], leaves.AXES[axis]):
-        raise _uses_row_number()
+        raise _uses_sample_number()
     return []
 
 
-def _uses_row_number() -> SamplesInteract:
-    return SamplesInteract("gives values that depend on a row's place in the batch")
+def _uses_sample_number() -> SamplesInteract:
+    return SamplesInteract("gives values that depend on a sample's place in the batch")
 
 
-_RULES: dict[Primitive, Rule] = {
+_RULES: dict[Primitive, AxisRule] = {
     leaves.INDEX: _index,
     views.VIEW: _reindex,
     views.GATHER: _reindex,
@@ -127,7 +128,7 @@ _RULES: dict[Primitive, Rule] = {
 
 
 def input_axes(tensor: Tensor, axis: int) -> list[int | None] | None:
-    """What a `Rule` gives, for every input; or None if positions along `axis` may interact."""
+    """What an `AxisRule` gives, for every input; or None if positions along `axis` may interact."""
     rule = _rule_of(tensor.op)
     try:
         found = [*rule(tensor, axis), *[None] * len(tensor.inputs)] if rule else None
@@ -136,7 +137,7 @@ def input_axes(tensor: Tensor, axis: int) -> list[int | None] | None:
     return found and found[: len(tensor.inputs)]
 
 
-def _rule_of(op: Primitive) -> Rule | None:
+def _rule_of(op: Primitive) -> AxisRule | None:
     return _RULES.get(op, _same_position if op.role is Role.SCALAR else None)
 
 
@@ -151,45 +152,45 @@ def _divide_exactly(dividend: Dim, divisor: Dim) -> Dim | None:
     return quotient if quotient * divisor == dividend else None
 
 
-def _common_run(runs: Iterable[Dim | None]) -> Dim | None:
-    distinct = set(runs) - {None}
+def _common_group(groups: Iterable[Dim | None]) -> Dim | None:
+    distinct = set(groups) - {None}
     if len(distinct) > 1:
         raise _mixes()
     return distinct.pop() if distinct else None
 
 
 class IndependenceProof:
-    def __init__(self, rows: Symbol) -> None:
-        self._rows = rows
-        self._runs: dict[Tensor, Dim | None] = {}
+    def __init__(self, samples: Symbol) -> None:
+        self._samples = samples
+        self._groups: dict[Tensor, Dim | None] = {}
 
     def follow(self, roots: Iterable[Tensor]) -> None:
         """Raises `SamplesInteract` unless the invariant holds for all that is under `roots`."""
-        for tensor in topological(roots, self._runs.__contains__):
-            if tensor not in self._runs:
+        for tensor in topological(roots, self._groups.__contains__):
+            if tensor not in self._groups:
                 try:
-                    self._runs[tensor] = self._run_of(tensor)
+                    self._groups[tensor] = self._group_of(tensor)
                 except SamplesInteract as failure:
                     failure.tensor = tensor  # The outermost, if this is part of an expansion.
                     raise
 
     def _batch_axis(self, tensor: Tensor) -> int | None:
-        axes = [axis for axis, size in enumerate(tensor.shape) if _mentions(size, self._rows)]
+        axes = [axis for axis, size in enumerate(tensor.shape) if _mentions(size, self._samples)]
         if len(axes) > 1:
-            raise SamplesInteract("pairs rows with each other")
+            raise SamplesInteract("pairs samples with each other")
         return axes[0] if axes else None
 
-    def _row_size(self, tensor: Tensor, axis: int) -> Dim:
-        """How many positions along the batch axis each row has."""
-        size = dims.coefficient(tensor.shape[axis], self._rows)
-        if size is None or size * self._rows.dim != tensor.shape[axis]:
+    def _sample_size(self, tensor: Tensor, axis: int) -> Dim:
+        """How many positions along the batch axis each sample has."""
+        size = dims.coefficient(tensor.shape[axis], self._samples)
+        if size is None or size * self._samples.dim != tensor.shape[axis]:
             raise _mixes()
         return size
 
-    def _run_of(self, tensor: Tensor) -> Dim | None:
+    def _group_of(self, tensor: Tensor) -> Dim | None:
         op, axis = tensor.op, self._batch_axis(tensor)
-        if _mentions(tuple(tensor.attrs.values()), self._rows):
-            raise SamplesInteract("gives values that depend on the number of rows")
+        if _mentions(tuple(tensor.attrs.values()), self._samples):
+            raise SamplesInteract("gives values that depend on the number of samples")
         if op is loops.LOOP:
             self._check_loop(tensor)
             return None
@@ -197,43 +198,43 @@ class IndependenceProof:
             if any(self._batch_axis(x) is not None for x in tensor.inputs):
                 raise _mixes()
             return None
-        row_size = self._row_size(tensor, axis)
+        sample_size = self._sample_size(tensor, axis)
         if op is leaves.INPUT or op is loops.CARRIED:
-            return row_size
+            return sample_size
         if op is loops.RESULT:
             parts = loops.LoopParts.of(tensor.inputs[0])
             stack = tensor.attrs["position"] - len(parts.initial)
-            return row_size if stack < 0 else self._runs[parts.stacked[stack]]
+            return sample_size if stack < 0 else self._groups[parts.stacked[stack]]
         if op is views.RESHAPE:
-            return self._run_of_reshape(tensor, axis)
+            return self._group_of_reshape(tensor, axis)
         if rule := _rule_of(op):
             self._check_inputs(tensor, axis, rule(tensor, axis))
-            return _common_run(self._runs[x] for x in tensor.inputs)
+            return _common_group(self._groups[x] for x in tensor.inputs)
         if op.expand is None:
             raise SamplesInteract(f"uses {op}, which the proof does not cover")
         expanded = op.expand(tensor)
         self.follow([expanded])
-        return self._runs[expanded]
+        return self._groups[expanded]
 
     def _check_inputs(self, tensor: Tensor, axis: int, expected: Sequence[int | None]) -> None:
         for number, x in enumerate(tensor.inputs):
             read, own = expected[number] if number < len(expected) else None, self._batch_axis(x)
             if own is None and read is not None:
-                raise _uses_row_number()
+                raise _uses_sample_number()
             if own != read or (own is not None and x.shape[own] != tensor.shape[axis]):
                 raise _mixes()
 
-    def _run_of_reshape(self, tensor: Tensor, axis: int) -> Dim | None:
+    def _group_of_reshape(self, tensor: Tensor, axis: int) -> Dim | None:
         [x] = tensor.inputs
         own = self._batch_axis(x)
         if own is None:
-            raise _uses_row_number()
-        known, row_size = self._runs[x], self._row_size(tensor, axis)
-        # In row-major order, the row's number still changes after as many elements as before.
-        for run in [self._row_size(x, own), 1] if known is None else [known]:
-            stride = run * dims.product(x.shape[own + 1 :])
+            raise _uses_sample_number()
+        known, sample_size = self._groups[x], self._sample_size(tensor, axis)
+        # In row-major order, the sample's number changes after as many elements as before.
+        for group in [self._sample_size(x, own), 1] if known is None else [known]:
+            stride = group * dims.product(x.shape[own + 1 :])
             new = _divide_exactly(stride, dims.product(tensor.shape[axis + 1 :]))
-            if new is not None and _divide_exactly(row_size, new) is not None:
+            if new is not None and _divide_exactly(sample_size, new) is not None:
                 return new
         raise _mixes()
 
@@ -242,5 +243,5 @@ class IndependenceProof:
         parts = loops.LoopParts.of(tensor)
         for initial, following in zip(parts.initial, parts.following, strict=True):
             if (axis := self._batch_axis(initial)) is not None:
-                assumed = self._row_size(initial, axis)
-                _common_run([assumed, self._runs[initial], self._runs[following]])
+                assumed = self._sample_size(initial, axis)
+                _common_group([assumed, self._groups[initial], self._groups[following]])

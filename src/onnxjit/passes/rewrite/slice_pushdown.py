@@ -1,7 +1,7 @@
 """Computes only one position of an axis where the graph reads no other.
 
 A classifier reads the first token of the last layer, and a decoder the last one. The row-wise
-operations before such a pick then run on one row for each sequence.
+operations before such a slice then run on one row for each sequence.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from onnxjit.passes.rewrite.engine import rebuild
 
 
 @dataclass(frozen=True)
-class _Pick:
+class _Slice:
     """Of the elements in row-major order as [outer, length, inner], those at [:, position, :]."""
 
     outer: Dim
@@ -35,33 +35,33 @@ class _Pick:
 def push_slices_down(roots: Sequence[Tensor], dump: Dump) -> list[Tensor]:
     order = topological(roots, lambda x: x.foldable)
     # What is read of each tensor; None is all of it.
-    demands: dict[Tensor, _Pick | None] = dict.fromkeys(roots)
-    narrowed: dict[Tensor, list[_Pick | None]] = {}
+    demands: dict[Tensor, _Slice | None] = dict.fromkeys(roots)
+    narrowed: dict[Tensor, list[_Slice | None]] = {}
     for tensor in reversed(order):
-        pick = demands.setdefault(tensor, None)
-        passed = None if pick is None or tensor.foldable else _pass_down(tensor, pick)
+        demand = demands.setdefault(tensor, None)
+        passed = None if demand is None or tensor.foldable else _pass_down(tensor, demand)
         if passed is not None:
             narrowed[tensor] = passed
         for x, wanted in zip(
-            tensor.inputs, passed or [_pick_of(tensor)] * len(tensor.inputs), strict=True
+            tensor.inputs, passed or [_slice_of(tensor)] * len(tensor.inputs), strict=True
         ):
             demands[x] = wanted if demands.get(x, wanted) == wanted else None
     if not any(tensor.op is linalg.MATMUL for tensor in narrowed):
         return list(roots)
     done: dict[Tensor, Tensor] = {}
 
-    def read(x: Tensor, pick: _Pick | None) -> Tensor:
-        return done[x] if pick is None or x in narrowed else pick.take(done[x])
+    def read(x: Tensor, demand: _Slice | None) -> Tensor:
+        return done[x] if demand is None or x in narrowed else demand.take(done[x])
 
     for tensor in order:
         if tensor.foldable:
             done[tensor] = tensor
-        elif tensor in narrowed and (pick := demands[tensor]):
+        elif tensor in narrowed and (demand := demands[tensor]):
             inputs = [read(*pair) for pair in zip(tensor.inputs, narrowed[tensor], strict=True)]
-            done[tensor] = _narrow(tensor, inputs).reshape((pick.outer, pick.inner))
-            dump.note_rewrite("compute_only_picked", tensor)
+            done[tensor] = _narrow(tensor, inputs).reshape((demand.outer, demand.inner))
+            dump.note_rewrite("push_slices_down", tensor)
         elif tensor.inputs and tensor.inputs[0] in narrowed:
-            [x], axis = tensor.inputs, _picked_axis(tensor)
+            [x], axis = tensor.inputs, _sliced_axis(tensor)
             source = [0 if a == axis else entry for a, entry in enumerate(tensor.attrs["source"])]
             shape = [1 if a == axis else size for a, size in enumerate(x.shape)]
             done[tensor] = views.view(done[x].reshape(shape), tensor.shape, source)
@@ -71,7 +71,7 @@ def push_slices_down(roots: Sequence[Tensor], dump: Dump) -> list[Tensor]:
     return [done[root] for root in roots]
 
 
-def _picked_axis(tensor: Tensor) -> int | None:
+def _sliced_axis(tensor: Tensor) -> int | None:
     if tensor.op is views.VIEW and not tensor.foldable and tensor.size != 0:
         for axis, (entry, size) in enumerate(
             zip(tensor.attrs["source"], tensor.inputs[0].shape, strict=True)
@@ -81,13 +81,13 @@ def _picked_axis(tensor: Tensor) -> int | None:
     return None
 
 
-def _pick_of(tensor: Tensor) -> _Pick | None:
-    axis = _picked_axis(tensor)
+def _slice_of(tensor: Tensor) -> _Slice | None:
+    axis = _sliced_axis(tensor)
     if axis is None:
         return None
     shape = tensor.inputs[0].shape
     outer, inner = dims.product(shape[:axis]), dims.product(shape[axis + 1 :])
-    return _Pick(outer, shape[axis], inner, tensor.attrs["source"][axis])
+    return _Slice(outer, shape[axis], inner, tensor.attrs["source"][axis])
 
 
 def _row_length(tensor: Tensor) -> Dim | None:
@@ -108,14 +108,14 @@ def _only_adds_axes(view: Tensor) -> bool:
     return x.size == view.size and x.reshape(view.shape) is view
 
 
-def _pass_down(tensor: Tensor, pick: _Pick) -> list[_Pick | None] | None:
-    """What each input must supply for `pick`, or None if `tensor` has to be computed whole."""
+def _pass_down(tensor: Tensor, demand: _Slice) -> list[_Slice | None] | None:
+    """What each input must supply for `demand`, or None if `tensor` has to be computed whole."""
     length = _row_length(tensor)
-    if not isinstance(length, int) or length == 0 or pick.inner % length != 0:
+    if not isinstance(length, int) or length == 0 or demand.inner % length != 0:
         return None
     if tensor.op is linalg.MATMUL:
-        return [replace(pick, inner=pick.inner // length * tensor.inputs[0].shape[-1]), None]
-    return [pick] * len(tensor.inputs)
+        return [replace(demand, inner=demand.inner // length * tensor.inputs[0].shape[-1]), None]
+    return [demand] * len(tensor.inputs)
 
 
 def _narrow(tensor: Tensor, inputs: Sequence[Tensor]) -> Tensor:

@@ -16,23 +16,25 @@ from onnxjit.runtime.plan import Failure
 def attribute_nodes(kernels: Sequence[Kernel], origins: Origins) -> None:
     """A kernel lists its anchor's nodes, and the nodes without an anchor that it completes.
 
-    So a product is listed neither under the layer before it, whose kernel may cast its operand, nor
+    So a matmul is listed neither under the layer before it, whose kernel may cast its operand, nor
     under the next, which may scale its result. Only a kernel with no such node lists what it helps
     with, or else what it copies.
     """
     kernel_counts = Counter(x for kernel in kernels for x in kernel.inlined)
-    leading = [origins.nodes([] if k.anchor is None else [k.anchor], direct=False) for k in kernels]
-    anchored = set[TracedNode]().union(*leading)
+    anchor_nodes = [
+        origins.nodes([] if k.anchor is None else [k.anchor], direct=False) for k in kernels
+    ]
+    anchored = set[TracedNode]().union(*anchor_nodes)
 
     @cache
     def completed_by(tensor: Tensor) -> set[TracedNode]:
         return origins.nodes([tensor], direct=True)
 
-    for kernel, leaders in zip(kernels, leading, strict=True):
+    for kernel, of_anchor in zip(kernels, anchor_nodes, strict=True):
         computed = [x for x in kernel.inlined if not (only_moves(x) or x.foldable)]
         own = [x for x in computed if kernel_counts[x] == 1]
         own += [kernel.stored] if kernel.stored.op is views.CONCAT else []
-        nodes = leaders | (origins.nodes(own, direct=True) - anchored)
+        nodes = of_anchor | (origins.nodes(own, direct=True) - anchored)
         # Every layer may have a node for the same cheap value, which each kernel computes again.
         repeated = [completed_by(x) for x in computed if kernel_counts[x] > 1]
         if repeated or not nodes:

@@ -23,16 +23,19 @@ from onnxjit.passes.schedule.schedule import Buffer, Kernel, Loop, Schedule, is_
 _MAX_NODES = 160
 # A value made from indices and literals in this many operations is cheaper to compute than to load.
 _MAX_FREE_OPERATIONS = 8
-_SHORTEST_RUN = 8
+# Along a shorter axis, an anchor's scattered writes cost less than a transposition afterwards.
+_MIN_TRANSPOSED_SIZE = 8
 
 
 @dataclass(frozen=True)
 class _Use:
+    """How a kernel reads a tensor."""
+
     kernel: Kernel
     path: tuple[Tensor, ...] = ()  # The nodes above that change the index.
     once: bool = True  # No element is needed much more than once.
     rearranged: bool = True  # Each element maps to exactly one of the kernel's results.
-    in_memory: bool = False
+    in_memory: bool = False  # An anchor needs its address.
 
     @property
     def reshapes(self) -> int:
@@ -46,7 +49,7 @@ def fuse(
     roots = _own_buffers(outputs, layouts)
     for output, root in zip(outputs, roots, strict=True):
         origins.replace(output, root)
-    origins.settle(roots)
+    origins.set_final_graph(roots)
     schedule = _Fusion(roots, layouts, merge).run()
     attribute_nodes(list(kernels(schedule.items)), origins)
     return schedule
@@ -65,19 +68,23 @@ def _own_buffers(outputs: Sequence[Tensor], layouts: Layouts) -> list[Tensor]:
             and layouts.offset(output, index) == views.flatten_index(index, output.shape)
         ):
             root = node(
-                _COPY, [_unscattered(output, layouts)], output.dtype, output.shape, output=number
+                _COPY,
+                [_transposed_afterwards(output, layouts)],
+                output.dtype,
+                output.shape,
+                output=number,
             )
         roots[root] = None
     return list(roots)
 
 
-def _unscattered(output: Tensor, layouts: Layouts) -> Tensor:
+def _transposed_afterwards(output: Tensor, layouts: Layouts) -> Tensor:
     """Let an anchor write in its own order. Transposing afterwards beats a scatter from it."""
     order = layouts.order(output)
     axes = [axis for axis in order if output.shape[axis] != 1]
     if not axes or axes[-1] == max(axes):
         return output
-    if min(typical(output.shape[axis]) for axis in (axes[-1], max(axes))) < _SHORTEST_RUN:
+    if min(typical(output.shape[axis]) for axis in (axes[-1], max(axes))) < _MIN_TRANSPOSED_SIZE:
         return output
     below = topological([output], lambda x: x.op.role not in (Role.SCALAR, Role.VIEW))
     if not any(x.op.role is Role.ANCHOR and x.op.takes_epilogue and not x.foldable for x in below):
@@ -89,14 +96,10 @@ def _unscattered(output: Tensor, layouts: Layouts) -> Tensor:
 _COPY = replace(views.STORE, name="copy", evaluate=None)
 
 
-def _is_view(tensor: Tensor) -> bool:
-    return tensor.op is views.VIEW or tensor.op is views.RESHAPE
-
-
 def _is_leaf(tensor: Tensor) -> bool:
     if tensor.op is leaves.INDEX:
         return False
-    return tensor.op.role is Role.LEAF or (tensor.foldable and not _is_view(tensor))
+    return tensor.op.role is Role.LEAF or (tensor.foldable and not tensor.op.is_plain_view)
 
 
 class _Fusion:
@@ -110,21 +113,22 @@ class _Fusion:
         self.tags: dict[Tensor, frozenset[LoopTag]] = {}
         self.operations: dict[Tensor, float] = {}
         for tensor in self.order:
-            self._survey(tensor)
+            self._note_loops_and_cost(tensor)
 
-    def _survey(self, tensor: Tensor) -> None:
+    def _note_loops_and_cost(self, tensor: Tensor) -> None:
         """Note the loops that `tensor` changes with, and its cost if it needs no memory."""
         inputs = () if _is_leaf(tensor) else tensor.inputs
         tags = frozenset(loops.counted_by(tensor)).union(*(self.tags[x] for x in inputs))
-        if tensor.op in (loops.CARRIED, loops.LOOP):
-            tag = {tensor.attrs["tag"]}
-            tags = tags | tag if tensor.op is loops.CARRIED else tags - tag
+        if tensor.op is loops.CARRIED:
+            tags |= {tensor.attrs["tag"]}
+        elif tensor.op is loops.LOOP:
+            tags -= {tensor.attrs["tag"]}
         self.tags[tensor] = tags
-        if _is_leaf(tensor) or not (_is_view(tensor) or tensor.op.role is Role.SCALAR):
+        if _is_leaf(tensor) or not (tensor.op.is_plain_view or tensor.op.role is Role.SCALAR):
             self.operations[tensor] = 0 if is_immediate(tensor) else float("inf")
         else:
             below = sum(self.operations[x] for x in inputs)
-            self.operations[tensor] = below + (not _is_view(tensor))
+            self.operations[tensor] = below + (not tensor.op.is_plain_view)
 
     def _loop_of(self, tensor: Tensor) -> LoopTag | None:
         return max(self.tags[tensor], key=lambda tag: tag.number, default=None)
@@ -153,7 +157,7 @@ class _Fusion:
     def _can_inline(self, tensor: Tensor, uses: list[_Use]) -> bool:
         if tensor.op is views.RESHAPE and any(use.reshapes >= views.MAX_RESHAPES for use in uses):
             return False
-        if _is_view(tensor):
+        if tensor.op.is_plain_view:
             return all(len(use.kernel.inlined) < 2 * _MAX_NODES for use in uses)
         if tensor.op.role is Role.STORED or not self.merge or any(use.in_memory for use in uses):
             return False

@@ -42,7 +42,7 @@ def typical_stride(offset: Dim, axis: Symbol) -> int:
     return abs(typical(offset, {axis: 1}) - typical(offset))
 
 
-def _first_step(offset: Dim, axis: Symbol) -> int:
+def _first_stride(offset: Dim, axis: Symbol) -> int:
     """The stride after any repeats of the first element, as in an upsampled image."""
     reach = range(1, _TYPICAL_SIZE) if axis in dims.symbols(offset) else ()
     return next(filter(None, (abs(typical(offset, {axis: n}) - typical(offset)) for n in reach)), 0)
@@ -83,6 +83,8 @@ def _grows_an_input(joined: Tensor) -> bool:
 
 
 class Layouts:
+    """The order of each tensor's axes in memory, chosen when it is first asked for."""
+
     def __init__(self) -> None:
         self._orders: dict[Tensor, Order] = {}
         # The latest anchor that each tensor has its order from, by a rising number; or else 0.
@@ -98,7 +100,7 @@ class Layouts:
 
     def offset(self, tensor: Tensor, index: Sequence[Dim]) -> Dim:
         """Where an element lies in the buffer of `views.base(tensor)`."""
-        while tensor.op is views.VIEW or tensor.op is views.RESHAPE:
+        while tensor.op.is_plain_view:
             tensor, index = tensor.inputs[0], views.source_index(tensor, index)
         return flatten_in_order(index, tensor.shape, self.order(tensor))
 
@@ -106,7 +108,7 @@ class Layouts:
         natural = tuple(range(tensor.rank))
         if tensor.foldable or tensor.rank < 2:
             return natural
-        if tensor.op is views.VIEW or tensor.op is views.RESHAPE:
+        if tensor.op.is_plain_view:
             return self._order_of_view(tensor) or natural
         if tensor.op is reductions.REDUCE:
             kept = [a for a in range(tensor.inputs[0].rank) if a not in tensor.attrs["axes"]]
@@ -117,8 +119,8 @@ class Layouts:
             return natural
         if tensor.op.role is Role.SCALAR or tensor.op in _INHERITING:
             # The latest anchor is the one whose loops this tensor will be computed in.
-            leader = max(tensor.inputs, default=None, key=self._precedence)
-            return natural if leader is None else self._orders[leader]
+            deciding = max(tensor.inputs, default=None, key=self._precedence)
+            return natural if deciding is None else self._orders[deciding]
         return natural
 
     def _precedence(self, x: Tensor) -> tuple[int, bool]:
@@ -138,8 +140,11 @@ class Layouts:
         if extra < 0 or None not in source or (extra and source.count(None) > 1):
             return None
         first = source.index(None)
+        # The result's axes for each of the input's. Only the first looked-up one has several.
         spans = [
-            range(a + extra * (a > first), a + 1 + extra * (a >= first)) for a in range(x.rank)
+            *(range(a, a + 1) for a in range(first)),
+            range(first, first + 1 + extra),
+            *(range(a + extra, a + extra + 1) for a in range(first + 1, x.rank)),
         ]
         moved = zip(source, spans, x.shape, strict=True)
         if any(entry not in (None, own[span[0]]) and size != 1 for entry, span, size in moved):
@@ -149,9 +154,9 @@ class Layouts:
     def _order_of_view(self, tensor: Tensor) -> Order | None:
         index = fresh_index(tensor.shape)
         offset = self.offset(tensor, index)
-        steps = {a: _first_step(offset, *dims.symbols(i)) for a, i in enumerate(index) if i != 0}
-        if 0 in steps.values():
+        moves = {a: _first_stride(offset, *dims.symbols(i)) for a, i in enumerate(index) if i != 0}
+        if 0 in moves.values():
             return None  # What is broadcast should not decide for the other operands.
         # Axes of size 1 keep their places.
-        moving = iter(sorted(steps, key=lambda axis: -steps[axis]))
-        return tuple(next(moving) if axis in steps else axis for axis in range(tensor.rank))
+        moving = iter(sorted(moves, key=lambda axis: -moves[axis]))
+        return tuple(next(moving) if axis in moves else axis for axis in range(tensor.rank))

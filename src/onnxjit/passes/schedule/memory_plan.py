@@ -1,4 +1,4 @@
-"""Lets buffers whose lives do not overlap share scratch memory."""
+"""Lets buffers whose lifetimes do not overlap share scratch memory."""
 
 from __future__ import annotations
 
@@ -13,35 +13,37 @@ from onnxjit.passes.schedule.schedule import Buffer, Kernel, Loop
 def share_scratch(
     items: Sequence[Kernel | Loop], outputs: Collection[Buffer]
 ) -> list[list[Buffer]]:
-    """Group the written buffers into slots. In each call, a slot is as large as its largest."""
-    lives = _Lives()
-    lives.visit(items)
+    """Group the written buffers by the memory that they share, which must hold the largest."""
+    lifetimes = _Lifetimes()
+    lifetimes.visit(items)
     starting, ending = defaultdict(list), defaultdict(list)
-    for buffer, first in lives.first.items():
-        if buffer not in lives.swapped and buffer not in outputs:
+    for buffer, first in lifetimes.first.items():
+        if buffer not in lifetimes.swapped and buffer not in outputs:
             starting[first].append(buffer)
-            ending[lives.last[buffer]].append(buffer)
-    slots: list[list[Buffer]] = []
-    places: dict[Buffer, tuple[int, int]] = {}
-    # Size, then the latest to be freed, which is the likeliest to be in a cache.
+            ending[lifetimes.last[buffer]].append(buffer)
+    groups: list[list[Buffer]] = []
+    assigned: dict[Buffer, tuple[int, int]] = {}  # The size and the number of its group.
+    # (size, -time, group): of equal sizes, the latest freed is the likeliest to be in a cache.
     free: list[tuple[int, int, int]] = []
-    for time in range(lives.time):
+    for time in range(lifetimes.time):
         for buffer in starting[time]:
             needed = typical(buffer.bytes)
             if free:
-                size, _, number = free.pop(min(bisect.bisect_left(free, (needed,)), len(free) - 1))
+                # The smallest that is large enough, or else the largest.
+                best = min(bisect.bisect_left(free, (needed,)), len(free) - 1)
+                size, _, number = free.pop(best)
             else:
-                size, number = 0, len(slots)
-                slots.append([])
-            slots[number].append(buffer)
-            places[buffer] = (max(size, needed), number)
+                size, number = 0, len(groups)
+                groups.append([])
+            groups[number].append(buffer)
+            assigned[buffer] = (max(size, needed), number)
         for buffer in ending[time]:
-            size, number = places[buffer]
+            size, number = assigned[buffer]
             bisect.insort(free, (size, -time, number))
-    return slots + [[buffer] for buffer in lives.swapped]
+    return groups + [[buffer] for buffer in lifetimes.swapped]
 
 
-class _Lives:
+class _Lifetimes:
     def __init__(self) -> None:
         self.time = 0
         self.first: dict[Buffer, int] = {}

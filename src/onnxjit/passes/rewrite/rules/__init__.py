@@ -14,9 +14,9 @@ from onnxjit.passes.rewrite.rules import (
 )
 
 GENERAL_RULES = RuleSet(
-    # Integer products come first, since attention would take their operands as floats.
-    quantized.multiply_codes,
-    quantized.convolve_codes,
+    # Integer matmuls come first, since attention would take their operands as floats.
+    quantized.multiply_quantized,
+    quantized.convolve_quantized,
     # Layers that an exporter has spelled out, before simplification changes their form.
     half_attention.skip_rounding_within_attention,
     half_patterns.recognize_between_roundings,

@@ -14,7 +14,7 @@ from onnxjit.passes.rewrite.engine import Declined, Outcome, rule
 # Coefficients by the powers of the variables.
 Polynomial = dict[tuple[int, ...], float]
 
-_DEPTH = 6
+_MAX_LEVELS = 6
 _ARITHMETIC = (elementwise.ADD, elementwise.MULTIPLY, elementwise.DIVIDE)
 _SLOPE = math.sqrt(2 / math.pi)
 # For each curve f: the primitive that is x * (1 + f(p(x))) / 2, and that p.
@@ -43,23 +43,23 @@ def recognize_gelu(tensor: Tensor, *, bits: int | None = None) -> Outcome:
     return None
 
 
-def _operands_within(tensor: Tensor, depth: int) -> list[Tensor]:
-    if depth == 0 or tensor.op not in _ARITHMETIC:
+def _operands_within(tensor: Tensor, levels: int) -> list[Tensor]:
+    if levels == 0 or tensor.op not in _ARITHMETIC:
         return []
-    return [*tensor.inputs, *(y for x in tensor.inputs for y in _operands_within(x, depth - 1))]
+    return [*tensor.inputs, *(y for x in tensor.inputs for y in _operands_within(x, levels - 1))]
 
 
 def _polynomial(
-    tensor: Tensor, variables: tuple[Tensor, ...], depth: int = _DEPTH
+    tensor: Tensor, variables: tuple[Tensor, ...], levels: int = _MAX_LEVELS
 ) -> Polynomial | None:
     if tensor in variables:
         return {tuple(int(tensor is x) for x in variables): 1.0}
     one = (0,) * len(variables)
     if (value := uniform_value(tensor)) is not None:
         return {one: float(value)}
-    if depth == 0 or tensor.op not in _ARITHMETIC:
+    if levels == 0 or tensor.op not in _ARITHMETIC:
         return None
-    left, right = (_polynomial(x, variables, depth - 1) for x in tensor.inputs)
+    left, right = (_polynomial(x, variables, levels - 1) for x in tensor.inputs)
     if left is None or right is None:
         return None
     if tensor.op is elementwise.ADD:

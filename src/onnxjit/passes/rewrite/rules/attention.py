@@ -1,4 +1,4 @@
-"""Recognises attention: two products with element-wise steps and a softmax between them."""
+"""Recognises attention: two matmuls with element-wise steps and a softmax between them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MAX_STEPS = 8
 @rule(linalg.MATMUL)
 def recognize_attention(tensor: Tensor) -> Outcome:
     weights, value = tensor.inputs
-    # Products with one matrix on the right have lost their leading axes of size 1.
+    # Matmuls with one matrix on the right have lost their leading axes of size 1.
     if views.base(weights).shape[-2:] == weights.shape[-2:]:
         weights = _without_reshape(weights)
     drop_nan = _drops_nan(weights)
@@ -29,7 +29,7 @@ def recognize_attention(tensor: Tensor) -> Outcome:
         return Declined("the softmax is not over the keys, in float32")
     chain = _find_scores(weights.inputs[0], _MAX_STEPS)
     if chain is None:
-        return Declined("the softmax does not follow a product through element-wise steps")
+        return Declined("the softmax does not follow a matmul through element-wise steps")
     shape = tensor.inputs[0].shape
     query, key = chain[0].inputs
     query = query.reshape((*shape[:-1], query.shape[-1]))
@@ -61,15 +61,15 @@ def _drops_nan(x: Tensor) -> bool:
     return bool(views.uniform_value(replacement) == 0) and condition is elementwise.is_nan(kept)
 
 
-def _find_scores(x: Tensor, depth: int) -> list[Tensor] | None:
-    """The nodes from a product up to `x`."""
+def _find_scores(x: Tensor, steps_left: int) -> list[Tensor] | None:
+    """The nodes from a matmul up to `x`."""
     if x.op is linalg.MATMUL and not x.foldable:
         return [x]
     # Some models keep batch and heads on one axis for a few steps.
     if _without_reshape(x) is not x:
-        return _find_scores(_without_reshape(x), depth)
-    if depth and elementwise.BY_NAME.get(x.op.name) is x.op:
+        return _find_scores(_without_reshape(x), steps_left)
+    if steps_left and elementwise.BY_NAME.get(x.op.name) is x.op:
         for operand in dict.fromkeys(x.inputs):
-            if operand.dtype is x.dtype and (chain := _find_scores(operand, depth - 1)):
+            if operand.dtype is x.dtype and (chain := _find_scores(operand, steps_left - 1)):
                 return [*chain, x]
     return None

@@ -1,4 +1,4 @@
-"""Recognises GELU, normalisation and softmax in graphs that round to 16 bits after every step."""
+"""Recognises GELU, normalisation and softmax in graphs that round to 16 bits after every node."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from onnxjit.passes.rewrite.engine import Outcome, rebuild, rule
 from onnxjit.passes.rewrite.rules.activations import recognize_gelu
 from onnxjit.passes.rewrite.rules.norms import recognize_normalization, recognize_softmax
 
-# No pattern has more steps than this, with its views and casts, on its shortest way to an operand.
-_REACH = 24
+# No pattern has more nodes than this, with its views and casts, on its shortest way to an operand.
+_MAX_DISTANCE = 24
 
 
 @rule(casts.CAST)
 def recognize_between_roundings(tensor: Tensor) -> Outcome:
-    """The pattern's operand and result keep their rounding. Its inner steps lose theirs."""
+    """The pattern's operand and result keep their rounding. Its inner nodes lose theirs."""
     [wide] = tensor.inputs
     if tensor.dtype not in (FLOAT16, BFLOAT16) or wide.dtype is not FLOAT32:
         return None
@@ -36,9 +36,9 @@ def recognize_between_roundings(tensor: Tensor) -> Outcome:
 
 
 def _without_rounding(root: Tensor, half: DType) -> dict[Tensor, Tensor]:
-    """Each tensor near `root`, inputs first, as it would be if no step rounded to `half`."""
+    """Each tensor near `root`, inputs first, as it would be if no node rounded to `half`."""
     near, level = set[Tensor](), {root}
-    for _ in range(_REACH):
+    for _ in range(_MAX_DISTANCE):
         level = {x for x in level - near if _may_take_part(x)}
         near |= level
         level = {operand for x in level for operand in x.inputs}

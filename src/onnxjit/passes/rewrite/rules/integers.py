@@ -16,10 +16,10 @@ def decide_comparison(tensor: Tensor) -> Outcome:
     if not tensor.inputs[0].dtype.is_integer:
         return None
     left, right = map(interval_of, tensor.inputs)
-    gap = tensor.op is elementwise.LESS
-    if left.high + gap <= right.low:
+    is_strict = tensor.op is elementwise.LESS
+    if left.high + is_strict <= right.low:
         return ir.constant(True, BOOL)
-    return ir.constant(False, BOOL) if left.low + gap > right.high else None
+    return ir.constant(False, BOOL) if left.low + is_strict > right.high else None
 
 
 @rule(elementwise.REQUIRE)

@@ -30,8 +30,11 @@ def recognize_normalization(tensor: Tensor) -> Outcome:
     if not tensor.dtype.is_float:
         return None
     divides = tensor.op is elementwise.DIVIDE
-    to_sum = [*[elementwise.DIVIDE] * (not divides), elementwise.SQRT, elementwise.ADD]
-    for x, scale in (tensor.inputs, tensor.inputs[::-1])[: 2 - divides]:
+    to_sum, operand_orders = [elementwise.SQRT, elementwise.ADD], [tensor.inputs]
+    if not divides:  # Then the scale is a reciprocal, on either side.
+        to_sum.insert(0, elementwise.DIVIDE)
+        operand_orders.append(tensor.inputs[::-1])
+    for x, scale in operand_orders:
         shifted = _below(scale, *to_sum)
         total = _below(scale, *to_sum, elementwise.DIVIDE, reductions.REDUCE)
         if shifted is None or total is None or total.inputs[0] is not x * x:

@@ -45,13 +45,13 @@ def test_any_batch_matches_on_one_compilation(name):
     body, loops = NETWORKS[name]
     feeds = [{"x": normal(batch, 3, 56, 56)} for batch in (1, 2, 5)]
     compiled = compile_and_run(network(body), *feeds, intra_op_num_threads=2)
-    assert (compiled.fired["run_image_by_image"], compiled.session.compilation_count) == (loops, 1)
+    assert (compiled.fired["tile_by_sample"], compiled.session.compilation_count) == (loops, 1)
 
 
 def test_a_fixed_batch_with_a_constant_for_each_image():
     model = network("y = Add(c, own)", batch=3, own=normal(3, 16, 1, 1))
     compiled = compile_and_run(model, {"x": normal(3, 3, 56, 56)}, intra_op_num_threads=3)
-    assert compiled.fired["run_image_by_image"] == 1
+    assert compiled.fired["tile_by_sample"] == 1
 
 
 def test_a_failed_check_inside_the_loop_names_its_node():
