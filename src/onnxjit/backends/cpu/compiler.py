@@ -36,7 +36,7 @@ class Compiler:
 
         def lower(outputs: Sequence[Tensor], layouts: Layouts) -> list[Tensor]:
             if self.settings.optimize:
-                outputs = tile_by_sample(outputs, layouts, dump)
+                outputs = tile_by_sample(outputs, layouts, dump, self.target.tuning)
             context = LoweringContext(self.target, self.settings, layouts, self._weight_facts)
             return CPU_RULES.apply(outputs, dump, context)
 

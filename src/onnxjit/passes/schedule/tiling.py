@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
+from typing import Protocol
 
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.dims import Dim
@@ -21,21 +22,31 @@ from onnxjit.passes.rewrite.engine import rebuild
 from onnxjit.passes.schedule.layout import Layouts, likely_size
 
 _CONVOLUTIONS = (linalg.CONVOLUTION, quantized.INTEGER_CONVOLUTION)
-# A whole batch of smaller samples fits in the cache.
-_MIN_SAMPLE_BYTES = 192 << 10
-# Weights up to this size are cheap to read again for each sample.
-_LIGHT_WEIGHT_BYTES = 512 << 10
 # A loop around fewer convolutions hands nothing on through the cache.
 _MIN_CONVOLUTIONS = 2
 
 
-def tile_by_sample(roots: Sequence[Tensor], layouts: Layouts, dump: Dump) -> list[Tensor]:
+class TilingLimits(Protocol):
+    """What the processor's caches allow."""
+
+    @property
+    def min_tiled_sample_bytes(self) -> int:
+        """A whole batch of smaller samples fits in the cache."""
+
+    @property
+    def max_light_weight_bytes(self) -> int:
+        """Weights up to this size are cheap to read again for each sample."""
+
+
+def tile_by_sample(
+    roots: Sequence[Tensor], layouts: Layouts, dump: Dump, limits: TilingLimits
+) -> list[Tensor]:
     order = topological(roots, lambda x: x.foldable)
-    batches = (x.shape[0] for x in order if _starts_loop(x))
+    batches = (x.shape[0] for x in order if _starts_loop(x, limits))
     batch = next(batches, None)
     if batch is None:
         return list(roots)
-    groups = _Groups(order, batch)
+    groups = _Groups(order, batch, limits)
     read_whole = groups.read_whole(roots)
     done: dict[Tensor, Tensor] = {}
     number = groups.numbers.__getitem__
@@ -61,22 +72,22 @@ def _sample_bytes(tensor: Tensor) -> int:
     return sum(likely_size(x.shape[1:]) * x.dtype.itemsize for x in (tensor.inputs[0], tensor))
 
 
-def _is_heavy(tensor: Tensor, batch: Dim) -> bool:
+def _is_heavy(tensor: Tensor, batch: Dim, limits: TilingLimits) -> bool:
     """Whether the weights of a matmul or convolution are worth sharing among the samples."""
     if tensor.op not in (*_CONVOLUTIONS, linalg.MATMUL):
         return False
     x, weights = tensor.inputs[0], views.base(tensor.inputs[1])
     moved = sum(likely_size([size for size in y.shape if size != batch]) for y in (x, tensor))
     weight_bytes = likely_size(weights.shape) * weights.dtype.itemsize
-    return weight_bytes > max(_LIGHT_WEIGHT_BYTES, moved * tensor.dtype.itemsize)
+    return weight_bytes > max(limits.max_light_weight_bytes, moved * tensor.dtype.itemsize)
 
 
-def _starts_loop(tensor: Tensor) -> bool:
+def _starts_loop(tensor: Tensor, limits: TilingLimits) -> bool:
     return (
         tensor.op in _CONVOLUTIONS
         and not tensor.foldable
         and tensor.shape[0] not in (0, 1)
-        and _sample_bytes(tensor) >= _MIN_SAMPLE_BYTES
+        and _sample_bytes(tensor) >= limits.min_tiled_sample_bytes
     )
 
 
@@ -90,8 +101,8 @@ class _Groups:
     Groups alternate: even ones see the whole batch, and odd ones can run sample by sample.
     """
 
-    def __init__(self, order: list[Tensor], batch: Dim) -> None:
-        self.order, self.batch = order, batch
+    def __init__(self, order: list[Tensor], batch: Dim, limits: TilingLimits) -> None:
+        self.order, self.batch, self.limits = order, batch, limits
         self.numbers: dict[Tensor, int] = {}
         self.axes: dict[Tensor, int] = {}  # Where the samples lie, in the nodes of odd groups.
         self.cheap: set[Tensor] = set()  # Element-wise functions of the region's inputs.
@@ -102,7 +113,7 @@ class _Groups:
             group, axis = max((self.numbers[x] for x in inputs), default=0), None
             if tensor.op is loops.CARRIED or not repeated.isdisjoint(inputs):
                 repeated.add(tensor)
-            elif _is_per_sample(group) or _starts_loop(tensor):
+            elif _is_per_sample(group) or _starts_loop(tensor, limits):
                 axis = self._find_axis(tensor, group)
             elif not inputs or (
                 tensor.op.role in (Role.SCALAR, Role.VIEW) and self.cheap.issuperset(inputs)
@@ -118,7 +129,7 @@ class _Groups:
 
     def _find_axis(self, tensor: Tensor, group: int) -> int | None:
         """The axis along which `tensor` has the samples, as its inputs in `group` have them."""
-        if _is_heavy(tensor, self.batch):
+        if _is_heavy(tensor, self.batch, self.limits):
             return None
         for axis in range(tensor.rank):
             found = self.input_axes(tensor, axis)
