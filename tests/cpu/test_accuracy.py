@@ -1,7 +1,6 @@
 """Each result of a product or convolution is right by its own terms, whatever the method."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -20,7 +19,7 @@ from tests.support import assert_product, node_model, run_op
 def _pair_products(monkeypatch):
     """Products are paired only where that is faster, but it is right wherever there is FMA."""
     current = targets.current
-    monkeypatch.setattr(targets, "current", lambda: replace(current(), pairing_pays=True))
+    monkeypatch.setattr(targets, "current", lambda: current().tuned(pairing_pays=True))
 
 
 def convolve(x, weights):
@@ -63,7 +62,7 @@ def is_shortcut(compiled):
 # The shapes of data and weights that reach each shortcut.
 SHAPES = {
     "paired": ((50, 200), (130, 200)),
-    "paired, in pieces": ((19, 769), (128, 769)),
+    "paired, in K blocks": ((19, 769), (128, 769)),
     "Winograd in blocks": ((1, 44, 29, 30), (40, 44, 3, 3)),
     "Winograd": ((2, 67, 14, 15), (72, 67, 3, 3)),
     "Winograd, small tiles": ((1, 400, 8, 7), (128, 400, 3, 3)),
@@ -149,16 +148,16 @@ def test_ordinary_data_do_not_fall_back(data, weights, monkeypatch):
     """Whatever falls back is made NaN."""
     scale_row = paired._scale_row
 
-    def spoil_tile(results, *_):
-        with results.phase.repeat(results.side**2 * results.width) as place:
-            results.results[place] = math.nan
+    def spoil_tile(output, *_):
+        with output.phase.repeat(output.side**2 * output.width) as offset:
+            output.results[offset] = math.nan
 
     def spoil_row(phase, row, *others):
         scale_row(phase, row, *others)
         with phase.if_then(row[-paired.RowField.IS_PAIRED].equals(0)):
             row[-paired.RowField.SCALE] = math.nan
 
-    monkeypatch.setattr(winograd_kernels._Results, "_convolve_directly", spoil_tile)
+    monkeypatch.setattr(winograd_kernels._OutputTransform, "_convolve_directly", spoil_tile)
     monkeypatch.setattr(paired, "_scale_row", spoil_row)
     compiled, x = run(np.zeros(data), normal(*weights)), normal(*data)
     assert is_shortcut(compiled) and not compiled.outputs[0].any()
@@ -190,10 +189,10 @@ def test_a_long_sum_of_equal_terms_does_not_drift(target, op, data, weights, att
 @pytest.mark.parametrize("bits", [4, 8])
 def test_block_weights_take_data_of_any_size(target, bits):
     random = np.random.default_rng(bits)
-    codes = random.integers(0, 1 << bits, (40, 2, 64), np.uint8)
+    values = random.integers(0, 1 << bits, (40, 2, 64), np.uint8)
     scales = np.float32(random.uniform(0.02, 0.1, (40, 2)) / (1 << bits))
-    packed = codes if bits == 8 else codes[..., ::2] | codes[..., 1::2] << 4
-    weights = (codes - 2.0 ** (bits - 1)) * scales[..., None]
+    packed = values if bits == 8 else values[..., ::2] | values[..., 1::2] << 4
+    weights = (values - 2.0 ** (bits - 1)) * scales[..., None]
     x = normal(5, 128)
     x[0, 3], x[1, :8], x[2, 9], x[3], x[4, 1:] = -3.4e38, 3.4e38, 1.7e9, x[3] * 1e-33, 0
     options = {"K": 128, "N": 40, "bits": bits, "block_size": 64, "domain": "com.microsoft"}

@@ -14,9 +14,11 @@ from onnxjit.backends.cpu.conv import (
 )
 from onnxjit.backends.cpu.elementwise import kernel as elementwise_kernel
 from onnxjit.backends.cpu.elementwise import scatters
-from onnxjit.backends.cpu.gemm import bfloat16, driver, integers, paired, rules, thin
+from onnxjit.backends.cpu.gemm import bfloat16, integers, paired, rules, thin
+from onnxjit.backends.cpu.gemm import kernel as gemm_kernel
 from onnxjit.backends.cpu.gemm.quantized import activations
-from onnxjit.backends.cpu.gemm.quantized import driver as quantized_driver
+from onnxjit.backends.cpu.gemm.quantized import kernel as quantized_kernel
+from onnxjit.backends.cpu.gemm.quantized import rules as quantized_rules
 from onnxjit.backends.cpu.reduce import kernel as reduce_kernel
 from onnxjit.backends.cpu.reduce import partial, scans, strided_norms
 from onnxjit.backends.cpu.sort import nms, top_k
@@ -31,12 +33,12 @@ TEMPLATE_MODULES = (
     activations,
     attention_kernel,
     depthwise,
-    driver,
     elementwise_kernel,
+    gemm_kernel,
     nms,
     paired,
     partial,
-    quantized_driver,
+    quantized_kernel,
     reduce_kernel,
     scans,
     scatters,
@@ -59,16 +61,16 @@ CPU_RULES = RuleSet(
     planes.convolve_each_channel,
     depthwise.convolve_depthwise,
     direct.convolve_directly,
-    # Float matrix products, likewise.
-    rules.contract_matmul,
-    thin.sum_thin_product,
+    # Float GEMMs, likewise.
+    rules.matmul_as_gemm,
+    thin.reduce_thin_gemm,
     paired.multiply_in_pairs,
     bfloat16.multiply_in_bfloat16,
     rules.multiply_plainly,
     # Each of these is the only rule for its primitive.
     integers.multiply_bytes,
     integers.convolve_bytes,
-    quantized_driver.pack_blocks,
+    quantized_rules.pack_quantized_weights,
     operands.tile_attention,
     elementwise_kernel.pad_short_runs_together,
     partial.reduce_in_parts,

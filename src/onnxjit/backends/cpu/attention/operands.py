@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from onnxjit import ir
-from onnxjit.backends.cpu.gemm import packed_dot
-from onnxjit.backends.cpu.gemm.rules import addressable
+from onnxjit.backends.cpu.gemm.packed_dot import PackedDot
+from onnxjit.backends.cpu.gemm.packing import addressable
 from onnxjit.backends.cpu.template import LoweringContext
 from onnxjit.base.dtypes import BFLOAT16
 from onnxjit.ir import Tensor, dims
@@ -12,31 +12,29 @@ from onnxjit.ir.primitives import linalg, views
 from onnxjit.ir.tensor import Primitive, Role, node, topological
 from onnxjit.passes.rewrite.engine import Declined, Outcome, rule
 
-# With `rounded`, queries and keys are words of two bfloat16 along the depth, and values along the
-# keys.
+# With `bfloat16`, operands are words that hold two values: neighbours within a head for queries and
+# keys, and those of neighbouring keys for the values.
 TILED_ATTENTION = Primitive("attention", Role.ANCHOR, in_memory=(1, 2))
 
 
 @rule(linalg.ATTENTION)
-def tile_attention(tensor: Tensor, machine: LoweringContext) -> Outcome:
+def tile_attention(tensor: Tensor, context: LoweringContext) -> Outcome:
     query, key, value, *operands = tensor.inputs
-    depth, value_depth, keys = query.shape[-1], value.shape[-1], key.shape[-2]
-    if not (isinstance(depth, int) and isinstance(value_depth, int) and depth and value_depth):
+    head_dim, value_dim, keys = query.shape[-1], value.shape[-1], key.shape[-2]
+    if not (isinstance(head_dim, int) and isinstance(value_dim, int) and head_dim and value_dim):
         return Declined("the size of a head is not fixed")
-    lanes = machine.target.lanes(tensor.dtype)
-    value = ir.pad(value, [*[(0, 0)] * (value.rank - 1), (0, -value_depth % lanes)])
+    lanes = context.target.lanes(tensor.dtype)
+    value = ir.pad(value, [*[(0, 0)] * (value.rank - 1), (0, -value_dim % lanes)])
     # A cache of earlier keys would be rounded again for every token.
-    rounded = machine.uses_bfloat16 and dims.known_at_most(keys, query.shape[-2])
-    if rounded:
-        query, value = (
-            packed_dot.joined(query, -1, BFLOAT16),
-            packed_dot.joined(value, -2, BFLOAT16),
-        )
-        key = packed_dot.left_words(key, 1, BFLOAT16, machine)
-    inputs = [query, addressable(key, 1, machine), addressable(value, 2, machine, dense=True)]
+    in_bfloat16 = context.uses_bfloat16 and dims.known_at_most(keys, query.shape[-2])
+    if in_bfloat16:
+        kernel_type = PackedDot.of(BFLOAT16)
+        query, value = kernel_type.join(query, -1), kernel_type.join(value, -2)
+        key = kernel_type.left_words(key, 1, context)
+    inputs = [query, addressable(key, 1, context), addressable(value, 2, context, dense=True)]
     inputs += map(_queries_innermost, operands)
     return node(
-        TILED_ATTENTION, inputs, tensor.dtype, tensor.shape, rounded=rounded, **tensor.attrs
+        TILED_ATTENTION, inputs, tensor.dtype, tensor.shape, bfloat16=in_bfloat16, **tensor.attrs
     )
 
 

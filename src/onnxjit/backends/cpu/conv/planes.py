@@ -11,26 +11,26 @@ from onnxjit.passes.rewrite.engine import Outcome, rule
 
 
 @rule(linalg.CONVOLUTION)
-def convolve_each_channel(tensor: Tensor, machine: LoweringContext) -> Outcome:
+def convolve_each_channel(tensor: Tensor, context: LoweringContext) -> Outcome:
     x, weights = tensor.inputs
     *kernel, group_channels, features = weights.shape
     if group_channels != 1 or not dims.is_static(weights.shape) or 0 in (weights.size, x.shape[-1]):
         return None
-    lanes, filters = machine.target.lanes(x.dtype), features // x.shape[-1]
+    lanes, filters = context.target.lanes(x.dtype), features // x.shape[-1]
     if not isinstance(filters, int) or filters >= lanes // 2:
         return None
     if features >= lanes // 2:
+        if filters == 1:
+            return None
+        # With a copy of its channel for each filter, it is an ordinary depthwise convolution.
         repeated = _repeat(x, filters, x.rank - 1)
-        inputs = [repeated, weights]
-        return (
-            node(tensor.op, inputs, x.dtype, tensor.shape, **tensor.attrs) if filters > 1 else None
-        )
+        return node(tensor.op, [repeated, weights], x.dtype, tensor.shape, **tensor.attrs)
     # Each channel becomes a plane, so that vectors run along its lines.
     planes = views.store(linalg.pad_spatial(x, tensor.attrs["pads"]).move_axis(-1, 1))
     window, rank = tensor.attrs["window"], len(kernel)
-    spread = ir.windows(_repeat(planes, filters, 1), 2, kernel, window.strides, window.dilations)
+    patches = ir.windows(_repeat(planes, filters, 1), 2, kernel, window.strides, window.dilations)
     taps = weights.move_axis(-1, 0).reshape((features, *(1,) * rank, *kernel))
-    return (spread * taps).sum(range(-rank, 0)).move_axis(1, -1)
+    return (patches * taps).sum(range(-rank, 0)).move_axis(1, -1)
 
 
 def _repeat(x: Tensor, count: int, axis: int) -> Tensor:

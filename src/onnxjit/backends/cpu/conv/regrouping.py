@@ -13,23 +13,22 @@ from onnxjit.ir.primitives import linalg, views
 from onnxjit.ir.tensor import node
 from onnxjit.passes.rewrite.engine import Declined, Outcome, rule
 
-# Regrouping copies the image, so the multiplications must fall by this factor.
-_MIN_SAVING = 1.8
-
 
 @rule(linalg.CONVOLUTION)
-def regroup_for_winograd(tensor: Tensor, machine: LoweringContext) -> Outcome:
-    (x, weights), window = tensor.inputs, tensor.attrs["window"]
+def regroup_for_winograd(tensor: Tensor, context: LoweringContext) -> Outcome:
+    x, weights = tensor.inputs
+    window = tensor.attrs["window"]
     if weights.shape[-4:-1] != (TAPS, TAPS, x.shape[-1]) or tensor.size == 0:
         return None
-    if not (machine.settings.optimize and tensor.dtype is FLOAT32 and weights.foldable):
+    if not (context.settings.optimize and tensor.dtype is FLOAT32 and weights.foldable):
         return None
     is_dilated = max(window.dilations[-2:]) > 1
     if window.strides[-2:] != (1, 1) or (x.rank, is_dilated) not in ((4, True), (5, False)):
         return None
-    plain, result = _by_phases(tensor) if is_dilated else _by_slices(tensor)
+    plain, result = _by_subimages(tensor) if is_dilated else _by_slices(tensor)
     padding = dims.hint(plain.size) / max(1, dims.hint(tensor.size))
-    if winograd.saving(plain) < _MIN_SAVING * padding:
+    tuning = context.target.tuning.gemm
+    if winograd.saving(plain, tuning) < tuning.min_regrouping_saving * padding:
         return Declined("the direct method is as fast")
     return result
 
@@ -39,29 +38,34 @@ def _plain(x: Tensor, weights: Tensor, size: tuple[Dim, ...], pads: object) -> T
     return node(linalg.CONVOLUTION, [x, weights], x.dtype, shape, window=window, pads=pads)
 
 
-def _by_phases(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    """Pixels that lie a whole number of dilations apart form an image of their own."""
-    (x, weights), gaps = tensor.inputs, tensor.attrs["window"].dilations
-    (batch, *size, _), (down, across) = tensor.shape, gaps
-    height, width = map(dims.ceildiv, size, gaps)
+def _by_subimages(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Pixels that lie a whole number of dilations apart form an image of their own.
+
+    Gives the plain convolution, and the result that is made of it.
+    """
+    x, weights = tensor.inputs
+    batch, *size, _ = tensor.shape
+    down, across = tensor.attrs["window"].dilations
+    height, width = map(dims.ceildiv, size, (down, across))
     extra = (height * down - size[0], width * across - size[1])
     pads = [(a, b + more) for (a, b), more in zip(tensor.attrs["pads"], extra, strict=True)]
     shape = (batch, down, across, height + 2, width + 2, x.shape[-1])
-    phases = ir.reindex(
+    subimages = ir.reindex(
         linalg.pad_spatial(x, pads),
         shape,
         lambda n, i, j, row, column, c: (n, row * down + i, column * across + j, c),
     )
-    images = phases.reshape((batch * down * across, *shape[3:]))
+    images = subimages.reshape((batch * down * across, *shape[3:]))
     plain = _plain(images, weights, (height, width), ((0, 0), (0, 0)))
-    woven = plain.reshape((batch, down, across, *plain.shape[1:])).permute((0, 3, 1, 4, 2, 5))
-    whole = woven.reshape((batch, height * down, width * across, plain.shape[-1]))
+    interleaved = plain.reshape((batch, down, across, *plain.shape[1:])).permute((0, 3, 1, 4, 2, 5))
+    whole = interleaved.reshape((batch, height * down, width * across, plain.shape[-1]))
     return plain, ir.reindex(whole, tensor.shape, lambda *index: index)
 
 
 def _by_slices(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Each slice of the result is an image, with the channels of all slices that it reads."""
-    (x, weights), window, pads = tensor.inputs, tensor.attrs["window"], tensor.attrs["pads"]
+    x, weights = tensor.inputs
+    window, pads = tensor.attrs["window"], tensor.attrs["pads"]
     padded = linalg.pad_spatial(x, [pads[0], (0, 0), (0, 0)])
     slices = ir.windows(padded, 1, weights.shape[:1], window.strides[:1], window.dilations[:1])
     channels = weights.shape[0] * x.shape[-1]

@@ -1,7 +1,9 @@
 """3x3 convolutions by Winograd's minimal filtering (Lavin and Gray, 2016).
 
-Tiles of the image are transformed, multiplied with transformed weights in one product for each
-place of a tile, and transformed back. A 4x4 tile of results then needs 36 products, and not 144.
+Tiles of the image are transformed, multiplied with transformed weights in one GEMM for each
+*point* of a transformed tile, and transformed back. A 4x4 tile of results has 36 points, and so
+needs 36 multiplications in place of 144.
+
 The transforms spread each pixel's rounding error over its tile, so a tile that fails the test of
 `winograd_guard` is computed directly.
 """
@@ -14,11 +16,13 @@ from onnxjit import ir
 from onnxjit.backends.cpu.conv.winograd_guard import MAX_SEQUENTIAL_CHANNELS, guard_table
 from onnxjit.backends.cpu.conv.winograd_transforms import POINTS, TAPS, transforms
 from onnxjit.backends.cpu.gemm import conditioning
-from onnxjit.backends.cpu.gemm.micro_kernel import MicroKernelType
-from onnxjit.backends.cpu.gemm.rules import addressable, gemm, pack, packed_gemm
-from onnxjit.backends.cpu.gemm.weight_facts import remembered
+from onnxjit.backends.cpu.gemm.kernel_type import MicroKernelType
+from onnxjit.backends.cpu.gemm.packing import addressable, pack_panels
+from onnxjit.backends.cpu.gemm.rules import gemm, packed_gemm
+from onnxjit.backends.cpu.gemm.weight_facts import weight_fact
 from onnxjit.backends.cpu.template import LoweringContext
 from onnxjit.base.dtypes import FLOAT32
+from onnxjit.codegen.isa.gemm_tuning import GemmTuning
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.evaluator import evaluate
 from onnxjit.ir.primitives import linalg, views
@@ -27,95 +31,89 @@ from onnxjit.passes.rewrite.engine import Declined, Outcome, rule
 from onnxjit.passes.schedule.layout import likely_size, typical
 
 PLAIN = MicroKernelType(FLOAT32, FLOAT32, FLOAT32)
-# The transforms cost as much as this many channels of the product.
-_TRANSFORM_CHANNELS = 24
-# Streaming a weight from memory costs as much as multiplying this many rows by it.
-_ROWS_PER_FETCH = 20
-# The transformed tiles of a larger image overflow the cache. But each block reads all the weights.
-_MIN_BLOCKWISE_PIXELS, _MAX_BLOCKWISE_WEIGHTS = 700, 9 * 256 * 256
 
-# The plain weights are packed as [panels, taps * channels, width].
+# Tiles that fail the guard need the plain weights, packed as [panels, taps * channels, width].
 
 # The image and the guard's table give [batch, tile rows, tile columns, length]: whole vectors of
-# channels for each place, and then a vector of the guard's verdict.
+# channels for each point, and then a vector that is 1 if the tile passed the guard.
 WINOGRAD_INPUT = Primitive("winograd_input", Role.ANCHOR, in_memory=(0, 1), takes_epilogue=False)
-# The image, the products as [batch, tile rows, tile columns, places, features], the verdicts and
-# the plain weights give the convolution.
+# The image, the products as [batch, tile rows, tile columns, points, features], whether each tile
+# passed, and the plain weights give the convolution.
 WINOGRAD_OUTPUT = Primitive("winograd_output", Role.ANCHOR, in_memory=(0, 1, 2, 3))
-# All three steps for a block of tiles at a time. The image, the guard's table, the transformed
-# weights as [panels, places, channels, width] and the plain weights give the convolution.
+# Both transforms and the GEMMs, for a block of tiles at a time. The image, the guard's table, the
+# transformed weights as [panels, points, channels, width] and the plain ones give the convolution.
 WINOGRAD_BLOCKWISE = Primitive("winograd", Role.ANCHOR, in_memory=(0, 1, 2, 3))
 
 
-def _cost(tensor: Tensor, side: int) -> float:
+def _cost(tensor: Tensor, side: int, tuning: GemmTuning) -> float:
     """In multiply-adds. A side of 1 is the direct method."""
     height, width, features = (likely_size([size]) for size in tensor.shape[1:])
     channels, images = typical(tensor.inputs[0].shape[-1]), min(2, typical(tensor.shape[0]))
     rows = images * -(-height // side) * -(-width // side)
-    multiplied = max(rows, _ROWS_PER_FETCH) * channels * features
-    moved = rows * (channels + features) * _TRANSFORM_CHANNELS * (side > 1)
+    multiplied = max(rows, tuning.rows_per_weight_load) * channels * features
+    moved = rows * (channels + features) * tuning.winograd_transform_channels * (side > 1)
     return (side + 2) ** 2 * (multiplied + moved)
 
 
-def saving(tensor: Tensor) -> float:
+def saving(tensor: Tensor, tuning: GemmTuning) -> float:
     """How many times less work the best tile is than the direct method."""
-    return _cost(tensor, 1) / min(_cost(tensor, side) for side in POINTS)
+    return _cost(tensor, 1, tuning) / min(_cost(tensor, side, tuning) for side in POINTS)
 
 
 @rule(linalg.CONVOLUTION)
-def convolve_by_winograd(tensor: Tensor, machine: LoweringContext) -> Outcome:
-    (x, weights), window = tensor.inputs, tensor.attrs["window"]
+def convolve_by_winograd(tensor: Tensor, context: LoweringContext) -> Outcome:
+    x, weights = tensor.inputs
+    window, tuning = tensor.attrs["window"], context.target.tuning.gemm
     if weights.shape[:-1] != (TAPS, TAPS, x.shape[-1]) or window != linalg.Window((1, 1), (1, 1)):
         return None
-    if not (machine.settings.optimize and tensor.dtype is FLOAT32 and weights.foldable):
+    if not (context.settings.optimize and tensor.dtype is FLOAT32 and weights.foldable):
         return None
-    is_large = likely_size(tensor.shape[1:3]) >= _MIN_BLOCKWISE_PIXELS
-    is_blockwise = is_large and dims.hint(weights.size) <= _MAX_BLOCKWISE_WEIGHTS
+    is_large = likely_size(tensor.shape[1:3]) >= tuning.min_blockwise_pixels
+    is_blockwise = is_large and dims.hint(weights.size) <= tuning.max_blockwise_weights
     # The larger tile would magnify the rounding of bfloat16 too much, so blocks stay in float32.
-    sides = (1, 2) if machine.uses_bfloat16 and not is_blockwise else (1, *POINTS)
-    side = min(sides, key=lambda side: _cost(tensor, side))
+    sides = (1, 2) if context.uses_bfloat16 and not is_blockwise else (1, *POINTS)
+    side = min(sides, key=lambda side: _cost(tensor, side, tuning))
     if side == 1 or tensor.size == 0:
         return Declined("the direct method is faster")
-    measured = _measure(weights)
+    measured = weight_fact(_measure, weights, context)
     table = measured if isinstance(measured, Declined) else guard_table(measured, side)
     if isinstance(table, Declined):
         return table
-    return _convolve(tensor, ir.constant(table), side, is_blockwise, machine)
+    return _convolve(tensor, ir.constant(table), side, is_blockwise, context)
 
 
-@remembered
 def _measure(weights: Tensor) -> conditioning.Conditioning | Declined:
     return conditioning.measure(evaluate([weights.reshape((TAPS**2, *weights.shape[2:]))])[0])
 
 
 def _convolve(
-    tensor: Tensor, table: Tensor, side: int, is_blockwise: bool, machine: LoweringContext
+    tensor: Tensor, table: Tensor, side: int, is_blockwise: bool, context: LoweringContext
 ) -> Tensor:
-    x, weights = addressable(tensor.inputs[0], 1, machine, dense=True), tensor.inputs[1]
-    (batch, height, width, features), channels = tensor.shape, x.shape[-1]
-    tiles, places = (batch, dims.ceildiv(height, side), dims.ceildiv(width, side)), (side + 2) ** 2
+    x, weights = addressable(tensor.inputs[0], 1, context, dense=True), tensor.inputs[1]
+    batch, height, width, features = tensor.shape
+    channels, points = x.shape[-1], (side + 2) ** 2
+    tiles = (batch, dims.ceildiv(height, side), dims.ceildiv(width, side))
     before = tuple(first for first, _ in tensor.attrs["pads"])
     attrs = {"side": side, "before": before, "size": (height, width)}
     matrix = transforms(side).weights
-    filters = ir.constant(np.kron(matrix, matrix), FLOAT32) @ weights.reshape(
-        (TAPS**2, channels * features)
-    )
-    filters = filters.reshape((places, channels, features))
-    lanes = machine.target.lanes(FLOAT32)
-    panel_width = lanes * PLAIN.best_vectors(dims.hint(features), machine.target)
-    plain = pack(weights.reshape((TAPS**2 * channels, features)), panel_width)
+    by_tap = weights.reshape((TAPS**2, channels * features))
+    filters = ir.constant(np.kron(matrix, matrix), FLOAT32) @ by_tap
+    filters = filters.reshape((points, channels, features))
+    lanes = context.target.lanes(FLOAT32)
+    panel_width = PLAIN.panel_width(features, context.target)
+    plain = pack_panels(weights.reshape((TAPS**2 * channels, features)), panel_width)
     if is_blockwise:
-        inputs = [x, table, views.store(pack(filters, panel_width).move_axis(1, 0)), plain]
-        threads = machine.settings.threads
+        inputs = [x, table, views.store(pack_panels(filters, panel_width).move_axis(1, 0)), plain]
+        threads = context.settings.threads
         return node(WINOGRAD_BLOCKWISE, inputs, FLOAT32, tensor.shape, threads=threads, **attrs)
     row = dims.round_up(channels, lanes)
-    spread = node(WINOGRAD_INPUT, [x, table], FLOAT32, (*tiles, places * row + lanes), **attrs)
-    left = spread.slice(-1, 0, places * row).reshape((dims.product(tiles), places, row))
+    transformed = node(WINOGRAD_INPUT, [x, table], FLOAT32, (*tiles, points * row + lanes), **attrs)
+    left = transformed.slice(-1, 0, points * row).reshape((dims.product(tiles), points, row))
     left = left.slice(-1, 0, channels).move_axis(1, 0)
-    if machine.uses_bfloat16:
+    if context.uses_bfloat16:
         products = gemm(left, filters)
     else:
-        products = packed_gemm(left, filters, machine, max_sequential_terms=MAX_SEQUENTIAL_CHANNELS)
-    products = views.store(products.move_axis(0, 1)).reshape((*tiles, places, features))
-    inputs = [x, products, spread.at(-1, places * row), plain]
+        products = packed_gemm(left, filters, context, max_sequential_terms=MAX_SEQUENTIAL_CHANNELS)
+    products = views.store(products.move_axis(0, 1)).reshape((*tiles, points, features))
+    inputs = [x, products, transformed.at(-1, points * row), plain]
     return node(WINOGRAD_OUTPUT, inputs, FLOAT32, tensor.shape, **attrs)

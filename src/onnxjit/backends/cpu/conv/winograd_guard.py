@@ -25,7 +25,7 @@ from onnxjit.codegen.loops.emitter import VectorChunk
 from onnxjit.passes.rewrite.engine import Declined
 
 BLOCK = 2
-# The products are summed in short pieces, since the transforms magnify each addition's rounding.
+# The products are summed in short K blocks, since the transforms magnify each addition's rounding.
 MAX_SEQUENTIAL_CHANNELS = 128
 # The worst error of millions of results, over the usual one. tests/cpu/test_accuracy.py checks it.
 _TAIL_FACTOR = 6
@@ -57,25 +57,26 @@ def guard_table(weights: Conditioning, side: int) -> Array | Declined:
 
 
 class TileGuard:
-    """Gathers a tile's sums while its channels are read, a vector at a time."""
+    """Accumulates a tile's magnitudes and squares, a vector of channels at a time."""
 
-    def __init__(self, code: Builder, side: int, channels: int, table: Pointer) -> None:
+    def __init__(self, builder: Builder, side: int, channels: int, table: Pointer) -> None:
         self._channels, self._table = channels, table
-        zero = code.constant(0, FLOAT32, code.target.lanes(FLOAT32))
+        zero = builder.constant(0, FLOAT32, builder.target.lanes(FLOAT32))
         starts = range(0, side, BLOCK)
         self._corners = [(row, column) for row in starts for column in starts]
-        self._magnitudes = [code.variable(zero) for _ in self._corners]
-        self._squares = [code.variable(zero) for _ in self._corners]
-        self._tile_squares, self._peak = code.variable(zero), code.variable(zero)
+        self._magnitudes = [builder.variable(zero) for _ in self._corners]
+        self._squares = [builder.variable(zero) for _ in self._corners]
+        self._tile_squares, self._peak = builder.variable(zero), builder.variable(zero)
 
-    def add(self, pixels: Sequence[Sequence[Value]], step: VectorChunk) -> None:
+    def add(self, pixels: Sequence[Sequence[Value]], chunk: VectorChunk) -> None:
         """A pixel is squared before it is scaled, so one that could overflow a product fails."""
         scales, peaks = (
-            (self._table + (start + step.start)).load(step.lanes, step.mask)
+            (self._table + (start + chunk.start)).load(chunk.lanes, chunk.mask)
             for start in (0, self._channels)
         )
-        sides = [pixels[0], pixels[-1], *([row[end] for row in pixels[1:-1]] for end in (0, -1))]
-        whole = reduce(add, map(_sum_squares, sides))
+        first_column, last_column = ([row[end] for row in pixels[1:-1]] for end in (0, -1))
+        border = [pixels[0], pixels[-1], first_column, last_column]
+        whole = reduce(add, map(_sum_squares, border))
         blocks = zip(self._corners, self._magnitudes, self._squares, strict=True)
         for (above, left), magnitudes, squares in blocks:
             block = [x for row in pixels[above + 1 :][:BLOCK] for x in row[left + 1 :][:BLOCK]]
@@ -91,8 +92,8 @@ class TileGuard:
         """`rows` and `columns` count the results that lie inside the image."""
         share, weak_share = (self._table[2 * self._channels + n] for n in range(2))
         magnitudes, squares = (
-            [fold_lanes(total.get(), add) for total in totals]
-            for totals in (self._magnitudes, self._squares)
+            [fold_lanes(accumulator.get(), add) for accumulator in accumulators]
+            for accumulators in (self._magnitudes, self._squares)
         )
         peak = fold_lanes(self._peak.get(), Value.max)
         tile_norm = (fold_lanes(self._tile_squares.get(), add) + peak).intrinsic("sqrt")
@@ -101,6 +102,7 @@ class TileGuard:
             norm = square.intrinsic("sqrt")
             weight = magnitude - weak_share * norm
             holds = (weight >= share * tile_norm) & (weight >= norm * math.sqrt(MIN_TERMS))
+            # A block outside the image has no results to spoil.
             tests.append((holds & (square > _MIN_SQUARES)) | (rows <= top) | (columns <= left))
         return reduce(and_, tests, tile_norm < math.inf)
 

@@ -1,8 +1,9 @@
 """The bound on a sum's error, and what weights must be like before a shortcut may take them.
 
-A shortcut mixes the terms of a sum, so its error follows the largest of them. That is harmless
-only if every result also has many terms of a fair size. The weights' share in this is measured
-here, once; each shortcut tests its data against those figures as it runs.
+The shortcuts are the paired GEMM and Winograd's convolution. They mix the terms of a sum, so their
+error follows the largest of those. That is harmless only if every result also has many terms of a
+fair size. The weights' share in this is measured here, once; each shortcut tests its data against
+those figures as it runs.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from onnxjit.passes.rewrite.engine import Declined
 TOLERANCE = 1e-5
 ROUNDING = 2.0**-24
 # Equal terms all round the same way, so a float32 sum of n of them may be off by 2.2e-8 * n of
-# itself. A longer sum is cut into pieces, each of which starts from zero.
+# itself. A longer sum is cut into K blocks, each of which starts from zero.
 MAX_SEQUENTIAL_TERMS = 384
 # Stronger weights earn no more trust, since single large terms then set the worst error.
 MAX_STRENGTH = 27 / 64
@@ -70,15 +71,16 @@ def measure(weights: Array) -> Conditioning | Declined:
     squares *= np.square(inverse(column_scales))
     peaks = squares.max(axis=1) * np.square(inverse(channel_scales))
     channel_scales, column_scales = channel_scales.astype("f4"), column_scales.astype("f4")
-    strength, weak_count, count = MAX_STRENGTH, 0, len(weights) * np.count_nonzero(live_channels)
-    floor = (np.arange(count, dtype=np.float32) - _CHANCE_COUNT) / np.float32(
-        _CHANCE_FACTOR * count
-    )
+    strength, weak_count = MAX_STRENGTH, 0
+    count = len(weights) * np.count_nonzero(live_channels)
+    ranks = np.arange(count, dtype=np.float32)
+    # For a column's weights in order of size: the share of their mean below which each is weak.
+    floor = (ranks - _CHANCE_COUNT) / np.float32(_CHANCE_FACTOR * count)
     by_column = np.moveaxis(weights, -1, 0)
     for start in range(0, len(by_column), _BLOCK_COLUMNS):
         columns = slice(start, start + _BLOCK_COLUMNS)
         sizes = np.abs(by_column[columns], order="C")
-        sizes *= sizes != np.rint(sizes)
+        sizes *= sizes != np.rint(sizes)  # Whole numbers count as zeros.
         sizes *= inverse(column_scales[columns, None, None])
         sizes *= inverse(channel_scales)
         if not (live_columns[columns].all() and live_channels.all()):
@@ -102,7 +104,7 @@ def _find_scales(squares: Array) -> tuple[Array, Array]:
     column_scales = _power_near_root(squares.mean(axis=0))
     channel_scales = _power_near_root(squares @ np.square(inverse(column_scales)) / columns)
     if channel_scales.min() >= 1 / 4 and channel_scales.max() <= 4:
-        channel_scales[:] = 1  # Products that read one tensor can then share its scaled rows.
+        channel_scales[:] = 1  # GEMMs that read one tensor can then share its scaled rows.
     # At most 1, so that scaling the data never overflows.
     channel_scales *= inverse(channel_scales.max(keepdims=True))
     return channel_scales, _power_near_root(np.square(inverse(channel_scales)) @ squares / channels)

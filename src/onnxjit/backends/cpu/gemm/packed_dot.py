@@ -1,14 +1,17 @@
-"""Products whose every step covers several places of the depth, packed into a word of 32 bits."""
+"""GEMMs by dot-product instructions, such as VNNI's.
+
+A word of 32 bits holds several neighbours along K, and one instruction multiplies them all.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from onnxjit import ir
-from onnxjit.backends.cpu.gemm.micro_kernel import MicroKernelType
-from onnxjit.backends.cpu.gemm.rules import addressable, packed_gemm
+from onnxjit.backends.cpu.gemm.kernel_type import MicroKernelType
+from onnxjit.backends.cpu.gemm.packing import addressable, pack_panels, pad_to_multiple
+from onnxjit.backends.cpu.gemm.rules import multiply_panels
 from onnxjit.backends.cpu.template import LoweringContext
-from onnxjit.base.dtypes import BFLOAT16, INT16, INT32, UINT8, DType
+from onnxjit.base.dtypes import BFLOAT16, FLOAT32, INT16, INT32, UINT8, DType
 from onnxjit.codegen.isa import dot
 from onnxjit.codegen.isa.target import Target
 from onnxjit.codegen.llvm.values import Pointer, Value
@@ -18,82 +21,78 @@ from onnxjit.ir.primitives import linalg, views
 
 @dataclass(frozen=True)
 class PackedDot(MicroKernelType):
-    part: DType
+    element: DType  # Of the values in a word: UINT8, INT16 or BFLOAT16.
+
+    @staticmethod
+    def of(element: DType) -> PackedDot:
+        return PackedDot(INT32, INT32, FLOAT32 if element is BFLOAT16 else INT32, element)
 
     @property
-    def places(self) -> int:
-        return 32 // self.part.bits
+    def k_per_element(self) -> int:
+        return 32 // self.element.bits
+
+    def pack(
+        self, left: Tensor, right: Tensor, k_rank: int, context: LoweringContext
+    ) -> tuple[Tensor, Tensor]:
+        assert k_rank == 1, "`convolve` packs an image before it takes the windows"
+        # A matrix that the batch shares is packed once.
+        shared = views.repeated_axes(right) & set(range(right.rank - 2))
+        words = self.join(views.first_along(right, shared), -2)
+        words = words.broadcast((*right.shape[:-2], *words.shape[-2:]))
+        return super().pack(self.left_words(left, 1, context), words, k_rank, context)
+
+    def join(self, x: Tensor, axis: int) -> Tensor:
+        """Join neighbours along `axis` into words."""
+        per_word, bits = self.k_per_element, self.element.bits
+        x = pad_to_multiple(x, axis, per_word)
+        fields = [x.slice(axis, n, x.shape[axis] // per_word, per_word) for n in range(per_word)]
+        if self.element is BFLOAT16:
+            fields = [field.cast(BFLOAT16).bitcast(INT16) for field in fields]
+        mask = (1 << bits) - 1
+        first, *others = ((f.cast(INT32) & mask) << (bits * n) for n, f in enumerate(fields))
+        return sum(others, first)
+
+    def left_words(self, x: Tensor, axes: int, context: LoweringContext) -> Tensor:
+        """Words along the last axis, with fixed strides along the last `axes`.
+
+        Where a word's values are neighbours in memory, this is only a view of the first of them.
+        A later copy would lose the others.
+        """
+        moving = [axis for axis in context.layouts.order(x) if x.shape[axis] != 1]
+        if moving and moving[-1] != x.rank - 1:
+            # Vectors run along memory to join the values, and only whole words change places.
+            return views.store(self.join(x, -1))
+        per_word = self.k_per_element
+        padded = pad_to_multiple(x, -1, per_word).cast(self.element)
+        x = addressable(padded, axes, context, dense=True)
+        return x.slice(-1, 0, x.shape[-1] // per_word, per_word)
+
+    def operand_registers(self, vectors: int, target: Target) -> int:
+        """Products of int16 need a register of their own on the way to the accumulator."""
+        return super().operand_registers(vectors, target) + (self.element is INT16)
 
     def load_left(self, pointer: Pointer, lanes: int) -> Value:
         return pointer.cast(INT32).load().splat(lanes)
 
-    def multiply_add(self, left: Value, right: Value, total: Value) -> Value:
-        if self.part is UINT8:
-            return dot.byte_dot(total, left, right)
-        if self.part is BFLOAT16:
-            return dot.bfloat_dot(total, left, right)
-        return total + dot.pair_dot(left.bitcast(INT16), right.bitcast(INT16))
-
-    def most_rows(self, vectors: int, target: Target) -> int:
-        """Products of int16 need a register of their own on the way to the sum."""
-        fewer = replace(target, registers=target.registers - (self.part is INT16))
-        return super().most_rows(vectors, fewer)
+    def multiply_add(self, left: Value, right: Value, accumulator: Value) -> Value:
+        if self.element is UINT8:
+            return dot.byte_dot(accumulator, left, right)
+        if self.element is BFLOAT16:
+            return dot.bfloat_dot(accumulator, left, right)
+        return accumulator + dot.pair_dot(left.bitcast(INT16), right.bitcast(INT16))
 
 
-def _in_whole_words(x: Tensor, axis: int, part: DType) -> Tensor:
-    widths: list[tuple[ir.Dim, ir.Dim]] = [(0, 0)] * x.rank
-    widths[axis] = (0, dims.round_up(x.shape[axis], 32 // part.bits) - x.shape[axis])
-    return ir.pad(x, widths)
-
-
-def joined(x: Tensor, axis: int, part: DType) -> Tensor:
-    """Join neighbours along `axis` into words."""
-    x, group = _in_whole_words(x, axis, part), 32 // part.bits
-    parts = [x.slice(axis, place, x.shape[axis] // group, group) for place in range(group)]
-    if part is BFLOAT16:
-        parts = [each.cast(part).bitcast(INT16) for each in parts]
-    first, *others = (
-        (each.cast(INT32) & (1 << part.bits) - 1) << part.bits * place
-        for place, each in enumerate(parts)
-    )
-    return sum(others, first)
-
-
-def left_words(x: Tensor, axes: int, part: DType, machine: LoweringContext) -> Tensor:
-    """Words along the last axis. Where the parts are neighbours in memory, this is only a view of
-    each word's first part: so the last `axes` get their fixed strides here, not by a later copy.
-    """
-    group = 32 // part.bits
-    moving = [axis for axis in machine.layouts.order(x) if x.shape[axis] != 1]
-    if moving and moving[-1] != x.rank - 1:
-        # Vectors run along memory to join the parts, and only whole words change places.
-        return views.store(joined(x, -1, part))
-    x = addressable(_in_whole_words(x, -1, part).cast(part), axes, machine, dense=True)
-    return x.slice(-1, 0, x.shape[-1] // group, group)
-
-
-def multiply_words(
-    left: Tensor, right: Tensor, part: DType, total: DType, machine: LoweringContext
-) -> Tensor:
-    # A matrix that the batch shares is packed once.
-    shared = views.repeated_axes(right) & set(range(right.rank - 2))
-    packed = joined(views.first_along(right, shared), -2, part)
-    packed = packed.broadcast((*right.shape[:-2], *packed.shape[-2:]))
-    left = left_words(left, 1, part, machine)
-    return packed_gemm(left, packed, machine, arithmetic=PackedDot(left.dtype, INT32, total, part))
-
-
-def convolve_words(tensor: Tensor, padded: Tensor, part: DType, machine: LoweringContext) -> Tensor:
-    """The convolution `tensor`, of an image that has its padding."""
+def convolve(tensor: Tensor, padded: Tensor, kind: PackedDot, context: LoweringContext) -> Tensor:
+    """The convolution `tensor`, of an image that has its padding. Words run along the channels."""
     weights = tensor.inputs[1]
     *kernel, group_channels, features = weights.shape
     groups = padded.shape[-1] // group_channels
     grouped = padded.reshape((*padded.shape[:-1], groups, group_channels))
-    image = left_words(grouped, padded.rank, part, machine)
+    image = kind.left_words(grouped, padded.rank, context)
     left = linalg.patches(image, kernel, tensor.attrs["window"]).move_axis(-2, 0)
-    packed = joined(weights, -2, part)
-    depth = dims.product(packed.shape[:-1])
-    right = packed.reshape((depth, groups, features // groups)).move_axis(1, 0)
-    words = PackedDot(left.dtype, INT32, tensor.dtype, part)
-    result = packed_gemm(left, right, machine, depth_rank=len(kernel) + 1, arithmetic=words)
+    words = kind.join(weights, -2)
+    k, n = dims.product(words.shape[:-1]), features // groups
+    right = words.reshape((k, groups, n)).move_axis(1, 0)
+    panels = pack_panels(right, kind.panel_width(n, context.target))
+    result = multiply_panels(left, panels, n, len(kernel) + 1, kind, context)
     return result.move_axis(0, -2).reshape(tensor.shape)

@@ -1,29 +1,36 @@
-"""Multiplies a block of rows by one panel of weights, piece by piece and tile by tile."""
+"""Multiplies a block of rows by one panel, K block by K block and tile by tile.
+
+A K block of the panel stays in the first-level cache while the tiles pass over it. Meanwhile they
+prefetch the next one, which a processor would refuse to do if their own loads missed that cache.
+"""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from typing import Protocol
 
-from onnxjit.backends.cpu.gemm.k_blocks import KBlock, KBlocks
-from onnxjit.backends.cpu.gemm.micro_kernel import KLoop, MicroKernelType, Tiles, multiply
+from onnxjit.backends.cpu.gemm.blocking import Tiles
+from onnxjit.backends.cpu.gemm.k_blocks import KBlock, KBlocks, KLoop, count_panel_rows
+from onnxjit.backends.cpu.gemm.kernel_type import MicroKernelType
+from onnxjit.backends.cpu.gemm.micro_kernel import call_micro_kernel
 from onnxjit.backends.cpu.template import KernelWriter, Phase
 from onnxjit.base.dtypes import FLOAT32, UINT8
-from onnxjit.codegen.llvm.values import Pointer
+from onnxjit.codegen.llvm.values import Pointer, Value
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim
+from onnxjit.passes.schedule.layout import typical
 
-CACHE_LINE = 64
-# A piece of a panel stays in the first-level cache while a block of rows passes over it, and the
-# next piece is prefetched meanwhile. Processors drop prefetches while loads are missing that cache.
-_PIECE_BYTES = 24 << 10
 
-# Emits code for a tile, given its sums, its first row and its height.
-Hook = Callable[[Pointer, Dim, Dim], None]
+class Epilogue(Protocol):
+    """Takes each tile as soon as it is finished. `top` is the tile's first row in its block."""
+
+    def prefetch_operands(self, top: Dim, rows: Dim) -> None: ...
+
+    def write(self, results: Pointer, top: Dim, rows: Dim) -> None: ...
 
 
 def _is_between(number: Dim, low: int, high: int) -> Dim:
@@ -37,116 +44,135 @@ class PanelGemm:
         self,
         writer: KernelWriter,
         phase: Phase,
-        arithmetic: MicroKernelType,
+        kernel_type: MicroKernelType,
         width: int,
-        levels: Sequence[KLoop],
+        k_loops: Sequence[KLoop],
         block_heights: Collection[int],
         max_sequential_terms: int,
     ) -> None:
-        self.writer, self.phase, self.arithmetic, self.width = writer, phase, arithmetic, width
-        self.lanes = writer.target.lanes(arithmetic.total)
-        self.tile_rows = arithmetic.most_rows(width // self.lanes, writer.target)
-        self.step_bytes = width * arithmetic.right.itemsize * arithmetic.span
-        widened_bytes = arithmetic.total.itemsize if arithmetic.right.is_narrow else 0
-        rows = _PIECE_BYTES // (width * (arithmetic.right.itemsize + widened_bytes))
-        limit = max_sequential_terms if arithmetic.total is FLOAT32 else sys.maxsize
-        self.pieces = KBlocks(levels, arithmetic.span, rows, limit)
-        self.most_tiles = max(block_heights)
-        cuts = [Tiles(count, self.tile_rows) for count in block_heights]
-        self.choices = {(n, dims.hint(self._fetches(cut))) for cut in cuts for n in cut.heights}
+        self.writer, self.phase, self.kernel_type, self.width = writer, phase, kernel_type, width
+        self.lanes = writer.target.lanes(kernel_type.accumulator)
+        self.vectors = width // self.lanes
+        self.line_bytes = writer.target.tuning.cache_line_bytes
+        self.step_bytes = width * kernel_type.right.itemsize * kernel_type.k_unroll
+        panel_rows = self._k_block_rows(k_loops)
+        if kernel_type.accumulator is FLOAT32:
+            panel_rows = min(panel_rows, max_sequential_terms)
+        self.k_blocks = KBlocks(k_loops, kernel_type.k_unroll, panel_rows)
+        self.max_tiles = max(block_heights)
+        # Each height of a tile, with its count of prefetches, is a micro-kernel of its own.
+        self.variants = {
+            (height, dims.hint(self._prefetches(tiles)))
+            for tiles in map(self._tiles, block_heights)
+            for height in tiles.heights
+        }
         # Several tiles share one widening of 16-bit weights.
         self.widened = None
-        if arithmetic.right.is_narrow and any(fetches for _, fetches in self.choices):
-            self.widened = phase.memory(arithmetic.total, self.pieces.most_rows * width)
+        if kernel_type.right.is_narrow and any(prefetches for _, prefetches in self.variants):
+            size = self.k_blocks.max_panel_rows * width
+            self.widened = phase.memory(kernel_type.accumulator, size)
 
-    def _fetches(self, tiles: Tiles) -> Dim:
-        """Prefetches in a step. Fewer tiles need more to cover a piece; one alone just streams."""
-        lines = -(-self.step_bytes // CACHE_LINE)
-        fetches: Dim = 0
+    def _k_block_rows(self, k_loops: Sequence[KLoop]) -> int:
+        """How many rows of a panel fit the cache, beside the rows of the left side."""
+        kind, tuning = self.kernel_type, self.writer.target.tuning
+        block_bytes = min(tuning.gemm.max_k_block_bytes, tuning.l1_bytes * 3 // 4)
+        widened_bytes = kind.accumulator.itemsize if kind.right.is_narrow else 0
+        fitting = block_bytes // (self.width * (kind.right.itemsize + widened_bytes))
+        whole = typical(count_panel_rows(k_loops, kind.k_unroll))
+        return whole if whole <= fitting * tuning.gemm.max_uncut_k_blocks else fitting
+
+    def _tiles(self, rows: Dim) -> Tiles:
+        kind = self.kernel_type
+        return Tiles(rows, kind.max_rows(self.vectors, self.writer.target), kind.row_multiple)
+
+    def _prefetches(self, tiles: Tiles) -> Dim:
+        """In each step. Fewer tiles need more to cover a K block; a lone tile just streams it."""
+        lines = -(-self.step_bytes // self.line_bytes)
         # Each count is a micro-kernel of its own, so there are only a few.
         counts = sorted({1, -(-lines // 4), -(-lines // 2)})
-        for fewer, count in pairwise([0, *counts]):
-            most_tiles = (lines - 1) // fewer if fewer else self.most_tiles
-            fetches += (count - fewer) * _is_between(tiles.count, 2, most_tiles)
-        return fetches
+        prefetches: Dim = 0
+        for lower, count in pairwise([0, *counts]):
+            # With up to so many tiles, the lower count does not cover a step's lines.
+            max_tiles = (lines - 1) // lower if lower else self.max_tiles
+            prefetches += (count - lower) * _is_between(tiles.count, 2, max_tiles)
+        return prefetches
 
     def emit(
         self,
-        lefts: Pointer,
+        row_addresses: Pointer,
         rows: Dim,
         panel: Pointer,
-        sums: Pointer,
+        results: Pointer,
         *,
-        shift: Dim = 0,
-        hooks: tuple[Hook, Hook] | None = None,
+        left_offset: Dim = 0,
+        epilogue: Epilogue | None = None,
     ) -> None:
-        """`lefts` lists the addresses of `rows` rows, which move on by `shift` elements.
+        """Multiply `rows` rows, each of which starts `left_offset` elements after its address.
 
-        `hooks` run before a tile's last piece and after it. They must use the sums, which then
-        need not last.
+        `results` has room for all of them. With an `epilogue`, it is only scratch memory.
         """
-        phase, pieces, tiles = self.phase, self.pieces, Tiles(rows, self.tile_rows)
-        fetches = phase.materialize(self._fetches(tiles))
-        # The tiles share the fetching of the next piece, which follows this one in memory.
-        stride = dims.minimum(CACHE_LINE, dims.ceildiv(self.step_bytes, tiles.count * fetches))
-        stride = phase.materialize(stride)
-        with phase.repeat(pieces.count) as number:
-            piece = pieces.locate(phase, number)
-            right, is_last = panel + piece.first_row * self.width, phase.index(number + 1)
-            self._widen(right, piece, fetches)
+        phase, k_blocks, tiles = self.phase, self.k_blocks, self._tiles(rows)
+        prefetches = phase.materialize(self._prefetches(tiles))
+        # The tiles share the prefetching of the next K block, which follows this one in memory.
+        stride = dims.ceildiv(self.step_bytes, tiles.count * prefetches)
+        stride = phase.materialize(dims.minimum(self.line_bytes, stride))
+        with phase.repeat(k_blocks.count) as number:
+            k_block = k_blocks.locate(phase, number)
+            right = panel + k_block.first_panel_row * self.width
+            blocks_done = phase.index(number + 1)
+            self._widen(right, k_block, prefetches)
             with tiles.each(phase) as (tile, top, height):
-                own = sums if hooks and pieces.count == 1 else sums + top * self.width
-
-                def run(hook: int) -> None:
-                    if hooks:
-                        only = pieces.count == 1
-                        with nullcontext() if only else phase.if_then(is_last.equals(pieces.count)):
-                            hooks[hook](own, top, height)
-
-                steps = piece.rows // self.arithmetic.span
-                ahead = right.cast(UINT8) + steps * (self.step_bytes + tile * fetches * stride)
-                run(0)
+                # Tiles that are written out at once can all use the same memory.
+                is_transient = epilogue is not None and k_blocks.count == 1
+                tile_results = results if is_transient else results + top * self.width
+                steps = k_block.panel_rows // self.kernel_type.k_unroll
+                ahead = right.cast(UINT8) + steps * (self.step_bytes + tile * prefetches * stride)
+                if epilogue is not None:
+                    self._in_last_block(blocks_done, epilogue.prefetch_operands, top, height)
                 call = partial(
-                    multiply,
+                    call_micro_kernel,
                     self.writer,
-                    lefts=lefts + top,
-                    shift=shift + piece.shift,
+                    row_addresses=row_addresses + top,
+                    left_offset=left_offset + k_block.left_offset,
                     rows=height,
-                    fetches=fetches,
-                    levels=piece.levels,
-                    vectors=self.width // self.lanes,
-                    tile=(own, self.width),
-                    resume=number,
-                    ahead=(ahead, stride),
+                    prefetches=prefetches,
+                    k_loops=k_block.loops,
+                    vectors=self.vectors,
+                    results=(tile_results, self.width),
+                    accumulate=number,
+                    prefetch=(ahead, stride),
                 )
-                self._multiply(call, right, fetches)
-                run(1)
+                self._multiply(call, right, prefetches)
+                if epilogue is not None:
+                    self._in_last_block(blocks_done, epilogue.write, tile_results, top, height)
 
-    def _widen(self, right: Pointer, piece: KBlock, fetches: Dim) -> None:
-        phase, lanes, vectors = self.phase, self.lanes, self.width // self.lanes
-        if self.widened is not None:
-            with phase.if_then(phase.index(fetches) > 0), phase.repeat(piece.rows) as row:
-                for offset in (row * self.width + vector * lanes for vector in range(vectors)):
-                    (self.widened + offset).store(self.arithmetic.load_right(right + offset, lanes))
+    def _in_last_block(
+        self, blocks_done: Value, emit: Callable[..., None], *arguments: Pointer | Dim
+    ) -> None:
+        count = self.k_blocks.count
+        with nullcontext() if count == 1 else self.phase.if_then(blocks_done.equals(count)):
+            emit(*arguments)
 
-    def _multiply(self, call: Callable[..., None], right: Pointer, fetches: Dim) -> None:
+    def _widen(self, right: Pointer, k_block: KBlock, prefetches: Dim) -> None:
         if self.widened is None:
-            call(self.arithmetic, right=(right, self.width), choices=self.choices)
             return
-        is_shared, wide = self.phase.index(fetches) > 0, self.arithmetic.total
-        if alone := {choice for choice in self.choices if not choice[1]}:
-            with self.phase.if_then(~is_shared):
-                call(self.arithmetic, right=(right, self.width), choices=alone)
-        with self.phase.if_then(is_shared):
-            arithmetic = replace(self.arithmetic, right=wide)
-            call(arithmetic, right=(self.widened, self.width), choices=self.choices - alone)
+        phase, lanes = self.phase, self.lanes
+        with phase.if_then(phase.index(prefetches) > 0), phase.repeat(k_block.panel_rows) as row:
+            for vector in range(self.vectors):
+                offset = row * self.width + vector * lanes
+                (self.widened + offset).store(self.kernel_type.load_right(right + offset, lanes))
 
-
-def cut_rows(rows: Dim, blocks: Dim, unit: int, most: int) -> tuple[Dim, Dim, Collection[int]]:
-    """Blocks of nearly equal height, which keep threads level: how many, how high in whole `unit`s,
-    and every height that may occur."""
-    height = dims.round_up(dims.ceildiv(rows, blocks), unit)
-    if not (isinstance(height, int) and isinstance(rows, int)):
-        return blocks, height, range(1, most + 1)
-    count = -(-rows // height)
-    return count, height, {min(height, rows), rows - (count - 1) * height}
+    def _multiply(self, call: Callable[..., None], right: Pointer, prefetches: Dim) -> None:
+        """Call the micro-kernel on the panel, or on its widened copy if there are several tiles."""
+        kind = self.kernel_type
+        if self.widened is None:
+            call(kind, right=(right, self.width), variants=self.variants)
+            return
+        has_several_tiles = self.phase.index(prefetches) > 0
+        lone = {(height, lines) for height, lines in self.variants if not lines}
+        if lone:
+            with self.phase.if_then(~has_several_tiles):
+                call(kind, right=(right, self.width), variants=lone)
+        with self.phase.if_then(has_several_tiles):
+            wide = replace(kind, right=kind.accumulator)
+            call(wide, right=(self.widened, self.width), variants=self.variants - lone)

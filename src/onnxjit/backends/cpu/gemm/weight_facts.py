@@ -1,25 +1,23 @@
-"""Remembers what was learnt from weights, since each further plan of a model asks again."""
+"""Remembers what was learnt from weights, since each further plan of a session asks again."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import wraps
 from typing import TypeVar
-from weakref import WeakKeyDictionary
 
+from onnxjit.backends.cpu.template import LoweringContext
 from onnxjit.ir import Tensor
 
 T = TypeVar("T")
 
 
-def remembered(study: Callable[[Tensor], T]) -> Callable[[Tensor], T]:
-    """An answer lasts as long as its tensor, which it must not refer to."""
-    answers: WeakKeyDictionary[Tensor, T] = WeakKeyDictionary()
+def weight_fact(study: Callable[[Tensor], T], weights: Tensor, context: LoweringContext) -> T:
+    """`study(weights)`, computed once in a session.
 
-    @wraps(study)
-    def recall(weights: Tensor) -> T:
-        if weights not in answers:
-            answers[weights] = study(weights)
-        return answers[weights]
-
-    return recall
+    The answer lasts as long as its tensor, and so must not refer to it.
+    """
+    facts = context.weight_facts.setdefault(weights, {})
+    if study not in facts:
+        facts[study] = study(weights)
+    answer: T = facts[study]
+    return answer

@@ -1,13 +1,14 @@
-"""Multiplies rounded runs by block weights, exactly, in integers.
+"""Multiplies quantized activations by block-quantized weights, exactly, in integers.
 
-A run of weights is unpacked once and stays in registers while all rows pass. Where adders have
-pipelines of their own, the codes go through the identity of paired products, whose sums fit bytes.
+A group of weights is unpacked once and stays in registers while all rows pass. Where additions have
+pipelines of their own, the values go through the identity of `gemm.paired`, whose sums fit bytes.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import reduce
+from operator import add
 
 from onnxjit.backends.cpu.gemm.quantized.activations import (
     ONES,
@@ -18,12 +19,8 @@ from onnxjit.backends.cpu.gemm.quantized.activations import (
     can_pair,
     group_words,
 )
-from onnxjit.backends.cpu.gemm.quantized.micro_kernel import (
-    VECTORS,
-    BlockKernel,
-    WeightGroup,
-    accumulate,
-)
+from onnxjit.backends.cpu.gemm.quantized.micro_kernel import QuantizedMicroKernel, add_scaled
+from onnxjit.backends.cpu.gemm.quantized.weights import VECTORS, Panel, WeightGroup
 from onnxjit.base.dtypes import FLOAT32, INT8, INT16, INT32
 from onnxjit.codegen.isa import dot
 from onnxjit.codegen.isa.target import Target
@@ -31,8 +28,8 @@ from onnxjit.codegen.llvm.values import Pointer, Value
 
 
 @dataclass(frozen=True)
-class IntegerKernel(BlockKernel):
-    """The left side is rounded runs, and `stride` leads from one run of a row to the next."""
+class IntegerKernel(QuantizedMicroKernel):
+    """`stride` leads from one group of a row of the left side to the next."""
 
     @staticmethod
     def all_heights(target: Target) -> list[int]:
@@ -43,88 +40,103 @@ class IntegerKernel(BlockKernel):
         left: Pointer,
         stride: Value,
         rows: Value,
-        runs: Value,
-        tile: Pointer,
-        panel: list[Pointer],
+        groups: Value,
+        results: Pointer,
+        panel: Panel,
     ) -> None:
-        form, code, words = self.format, rows.builder, group_words(self.format.run)
+        builder, row_words = rows.builder, group_words(self.format.group_size)
         # For a single row, pairing costs more to prepare than it saves.
-        paired = self.heights[0] > 1 and can_pair(form.bits, code.target)
-        with code.loop(0, runs) as number:
-            run = WeightGroup(form, number, panel)
-            run.fetch_ahead()
-            weights, first = _Weights(run, paired), left + number * stride
-            for top, height in self.groups(rows):
-                lefts = [first + top * words + row * words for row in range(height)]
-                weights.multiply(lefts, tile + top * (VECTORS * run.lanes))
+        is_paired = self.heights[0] > 1 and can_pair(self.format.bits, builder.target)
+        with builder.loop(0, groups) as number:
+            group = WeightGroup(self.format, number, panel)
+            group.prefetch_ahead()
+            weights = _UnpackedGroup(group, is_paired)
+            first = left + number * stride
+            for top, height in self.tiles(rows):
+                lefts = [first + top * row_words + row * row_words for row in range(height)]
+                weights.multiply(lefts, results + top * group.width)
 
 
-class _Weights:
-    """A run, unpacked. Lists have an entry for each vector of the panel's width."""
+class _UnpackedGroup:
+    """A group of weights with a byte for each. Lists have an entry for each vector of the panel."""
 
-    def __init__(self, run: WeightGroup, paired: bool) -> None:
-        form, self.lanes, self.paired = run.form, run.lanes, paired
-        self.largest = (1 << form.bits) - 1
+    def __init__(self, group: WeightGroup, is_paired: bool) -> None:
+        block_format, self.lanes, self.is_paired = group.format, group.lanes, is_paired
+        self.max_value = block_format.max_value
         self.words = [
-            run.field(word, plane, self.largest * ONES)
-            for word in range(form.run // form.codes_per_word)
-            for plane in range(8 // form.bits)
+            group.field(word, plane, self.max_value * ONES)
+            for word in range(block_format.words_per_group)
+            for plane in range(8 // block_format.bits)
         ]
-        sums = [self._sum([each[vector] for each in self.words]) for vector in range(VECTORS)]
-        pairs = [run.code.constant(-PAIR_BIAS * paired, INT32, run.lanes)] * VECTORS
-        for number in range(0, len(self.words), 2) if paired else ():
-            # Adding this to a signed code gives an unsigned one.
-            self.words[number + 1] = [x | SIGNS for x in self.words[number + 1]]
-            pairs = list(map(dot.byte_dot, pairs, self.words[number + 1], self.words[number]))
-        # What the left side's FACTORS multiply, and what remains to be subtracted.
-        is_uniform = isinstance(form.zero_points, int)
-        seconds = pairs if is_uniform else run.zero_points(INT32)
-        self.terms = [(a | b << 16).bitcast(INT16) for a, b in zip(sums, seconds, strict=True)]
-        self.pairs = pairs if paired and not is_uniform else None
+        column_sums = [
+            self._sum([word[vector] for word in self.words]) for vector in range(VECTORS)
+        ]
+        # For each column, the sum of the products of the weights that are paired.
+        pair_sums = [group.builder.constant(-PAIR_BIAS * is_paired, INT32, group.lanes)] * VECTORS
+        if is_paired:
+            for even in range(0, len(self.words), 2):
+                # A signed activation plus such a weight is an unsigned byte.
+                odd_word = self.words[even + 1] = [x | SIGNS for x in self.words[even + 1]]
+                pair_sums = list(map(dot.byte_dot, pair_sums, odd_word, self.words[even]))
+        # Two int16 for the left side's FACTORS to multiply. Where the zero points need none of
+        # them, the second subtracts the sums of pairs at no further cost.
+        has_common_zero = isinstance(block_format.zero_points, int)
+        highs = pair_sums if has_common_zero else group.zero_points(INT32)
+        self.corrections = [
+            (low | (high << 16)).bitcast(INT16)
+            for low, high in zip(column_sums, highs, strict=True)
+        ]
+        self.pair_sums_to_subtract = pair_sums if is_paired and not has_common_zero else None
         # Without its last two bits, a scale times ROUNDER is exact.
-        self.scales = [(x.as_bits() & -4).bitcast(FLOAT32) for x in run.scales()]
-        self.excess = [x * -ROUNDER for x in self.scales]
+        self.scales = [(x.as_bits() & -4).bitcast(FLOAT32) for x in group.scales()]
+        self.scaled_rounders = [x * -ROUNDER for x in self.scales]
 
     def _sum(self, words: list[Value]) -> Value:
-        """Of each column's codes."""
-        together = max(1, 127 // self.largest)
-        total = dot.ByteSum(words[0].like(0), together * self.largest)
+        """Of each column's values. So many words are first added as bytes as cannot overflow."""
+        together = max(1, 127 // self.max_value)
+        accumulator = dot.ByteSum(words[0].like(0), together * self.max_value)
         for start in range(0, len(words), together):
-            total.add(reduce(Value.__add__, words[start : start + together]), words[0].like(ONES))
-        return total.total()
+            accumulator.add(reduce(add, words[start : start + together]), words[0].like(ONES))
+        return accumulator.total()
 
-    def multiply(self, lefts: list[Pointer], tile: Pointer) -> None:
-        notes = len(self.words)
-        sums = [self._start(left + notes) for left in lefts]
-        for number in range(0, notes, 1 + self.paired):
+    def multiply(self, lefts: list[Pointer], results: Pointer) -> None:
+        metadata = len(self.words)  # Where that starts in a group of the left side.
+        accumulators = [self._new_accumulators(left + metadata) for left in lefts]
+        for number in range(0, len(self.words), 2 if self.is_paired else 1):
             weights = self.words[number]
-            for left, totals in zip(lefts, sums, strict=True):
-                four = left[number].splat(self.lanes)
-                if self.paired:
-                    following = left[number + 1].splat(self.lanes)
-                    for b0, b1, total in zip(weights, self.words[number + 1], totals, strict=True):
-                        total.add(_add_bytes(four, b1), _add_bytes(following, b0))
+            for left, row_accumulators in zip(lefts, accumulators, strict=True):
+                a0 = left[number].splat(self.lanes)
+                if self.is_paired:
+                    a1, following = left[number + 1].splat(self.lanes), self.words[number + 1]
+                    for b0, b1, accumulator in zip(
+                        weights, following, row_accumulators, strict=True
+                    ):
+                        accumulator.add(_add_bytes(a0, b1), _add_bytes(a1, b0))
                 else:
-                    for b0, total in zip(weights, totals, strict=True):
-                        total.add(b0, four)
-        for row, (left, totals) in enumerate(zip(lefts, sums, strict=True)):
-            step = left.cast(FLOAT32)[notes + GroupField.STEP]
-            for vector, total in enumerate(totals):
-                accumulate(tile, row, vector, self._scaled(total.total(), vector), step)
+                    for b0, accumulator in zip(weights, row_accumulators, strict=True):
+                        accumulator.add(b0, a0)
+        for row, (left, row_accumulators) in enumerate(zip(lefts, accumulators, strict=True)):
+            scale = left.cast(FLOAT32)[metadata + GroupField.SCALE]
+            for vector, accumulator in enumerate(row_accumulators):
+                add_scaled(results, row, vector, self._scaled(accumulator.total(), vector), scale)
 
-    def _scaled(self, total: Value, vector: int) -> Value:
-        real, scale = total.bitcast(FLOAT32), self.scales[vector]
-        if total.builder.target.has_fma:
-            return real.fma(scale, self.excess[vector])
-        return (real - ROUNDER) * scale
+    def _scaled(self, accumulator: Value, vector: int) -> Value:
+        """An accumulator holds the bits of the float `ROUNDER + sum`."""
+        biased, scale = accumulator.bitcast(FLOAT32), self.scales[vector]
+        if accumulator.builder.target.has_fma:
+            return biased.fma(scale, self.scaled_rounders[vector])
+        return (biased - ROUNDER) * scale
 
-    def _start(self, notes: Pointer) -> list[dot.ByteSum]:
-        factors = notes[int(GroupField.FACTORS)].splat(self.lanes).bitcast(INT16)
-        first = notes[int(GroupField.PAIRED_START if self.paired else GroupField.START)]
-        starts = [first - x for x in self.pairs] if self.pairs else [first] * VECTORS
+    def _new_accumulators(self, metadata: Pointer) -> list[dot.ByteSum]:
+        """They start with the corrections for both sides' zero points, and for pairing."""
+        factors = metadata[int(GroupField.FACTORS)].splat(self.lanes).bitcast(INT16)
+        start = metadata[int(GroupField.PAIRED_START if self.is_paired else GroupField.START)]
+        starts = [start] * VECTORS
+        if self.pair_sums_to_subtract:
+            starts = [start - pair_sum for pair_sum in self.pair_sums_to_subtract]
         return [
-            dot.ByteSum(start + dot.pair_dot(factors, terms, wide=True), self.largest)
-            for start, terms in zip(starts, self.terms, strict=True)
+            dot.ByteSum(each + dot.pair_dot(factors, correction, wide=True), self.max_value)
+            for each, correction in zip(starts, self.corrections, strict=True)
         ]
 
 

@@ -1,10 +1,11 @@
-"""Each algorithm for products and convolutions, against float64 or ONNX Runtime."""
+"""Each algorithm for GEMMs and convolutions, against float64 or ONNX Runtime."""
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 from onnxjit.codegen.isa import target as targets
+from onnxjit.codegen.isa.gemm_tuning import GemmTuning
 from tests.compilation import compile_and_run, normal
 from tests.support import assert_product, node_model, parse
 
@@ -14,14 +15,14 @@ def matmul(weights):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_every_cut_of_rows_and_depth(target, threads):
+def test_every_cut_of_m_and_k(target, threads):
     weights = normal(700, 70)
     feeds = [{"x": normal(rows, 700)} for rows in (0, 1, 2, 5, 7, 13, 19, 50, 97, 217, 500)]
     compiled = compile_and_run(matmul(weights), *feeds, intra_op_num_threads=threads)
     assert compiled.kernels == {"product": 1}
 
 
-def test_a_depth_that_is_known_only_at_run_time(target):
+def test_a_k_that_is_known_only_at_run_time(target):
     model, _ = node_model("MatMul", normal(1, 1), normal(1, 1), dynamic=True)
     feeds = [{"x0": normal(9, n), "x1": normal(n, 70)} for n in (0, 1, 95, 96, 97, 700, 2500)]
     compile_and_run(model, *feeds)
@@ -103,3 +104,15 @@ def test_dilated_and_3d_convolutions_regroup(size, taps, attributes):
     x[1, 5, 2, 2] = np.inf
     model, feed = node_model("Conv", x, normal(80, 96, *taps), constants=[1], **attributes)
     assert compile_and_run(model, feed).fired["regroup_for_winograd"] == 1
+
+
+def test_other_caches_and_tile_limits_give_the_same_results(monkeypatch):
+    gemm = GemmTuning(max_tile_rows=3, block_rows=10, min_winograd_block_tiles=2)
+    tuned = targets.current().tuned(
+        l1_bytes=4 << 10, l2_bytes=64 << 10, cache_line_bytes=128, gemm=gemm
+    )
+    monkeypatch.setattr(targets, "current", lambda: tuned)
+    compile_and_run(matmul(normal(300, 70)), {"x": normal(1, 300)}, {"x": normal(47, 300)})
+    x, weights = normal(1, 40, 30, 31), normal(48, 40, 3, 3)
+    compiled = compile_and_run(*node_model("Conv", x, weights, constants=[1]))
+    assert compiled.kernels["winograd"] == 1
