@@ -1,7 +1,7 @@
 """A compiled region as plain data.
 
 A call works on an argument table of 64-bit slots: sizes, task counts and the addresses of buffers.
-The sizes function checks the guards and fills in what depends on the inputs. Then the commands run.
+The size function checks the guards and fills in what depends on the inputs. Then the commands run.
 """
 
 from __future__ import annotations

@@ -11,7 +11,7 @@ from onnxjit.backends.cpu.constants import Constants
 from onnxjit.backends.cpu.native import batch_split
 from onnxjit.backends.cpu.native.python_entry import launcher_code
 from onnxjit.backends.cpu.plan_text import plan_lines
-from onnxjit.backends.cpu.size_function import MAX_REDUCTION_LENGTH, SIZES, ArgumentTable
+from onnxjit.backends.cpu.size_function import MAX_REDUCTION_LENGTH, SIZE_FUNCTION, ArgumentTable
 from onnxjit.backends.cpu.template import TEMPLATES, KernelWriter, Routine
 from onnxjit.backends.plan_builder import PlanBuilder
 from onnxjit.base import progress
@@ -194,8 +194,8 @@ class CpuPlanBuilder(PlanBuilder[list[_CompiledPhase], Plan]):
         arrays = self._constants.arrays(list(constants.values()))
         plan.constants = dict(zip(constants, arrays, strict=True))
         # Last, since everything above may add guards.
-        module = table.sizes_module(region.guards, self._target)
-        sizes = assemble(module, "plan", self._dump, [SIZES])
+        module = table.size_function_module(region.guards, self._target)
+        sizes = assemble(module, "plan", self._dump, [SIZE_FUNCTION])
         plan.objects = [*self._objects, sizes.code]
         [plan.sizes_function] = sizes.names
         plan.frame = table.slots

@@ -17,7 +17,7 @@ from onnxjit.ir.dims import Dim, Expression, Relation, Symbol
 from onnxjit.ir.region import ELEMENT_LIMIT, RegionInput
 from onnxjit.runtime.abi import MAX_SIZE, GuardResult, Slot
 
-SIZES = "sizes"
+SIZE_FUNCTION = "sizes"
 # Of the elements behind one result. A task may fold them all, and nothing interrupts a task.
 MAX_REDUCTION_LENGTH = 1 << 35
 _MAX_WORK = 1 << 60
@@ -27,7 +27,7 @@ _NEGATIONS = {">=": Value.__lt__, "==": Value.not_equals, "!=": Value.equals}
 
 
 class ArgumentTable:
-    """Static values go straight into `slots`. The sizes function computes the rest in each call."""
+    """Static values go straight into `slots`. The size function computes the rest in each call."""
 
     def __init__(self) -> None:
         self.slots = [0] * len(Slot)
@@ -82,11 +82,11 @@ class ArgumentTable:
                 f"a size of {size:,} is too large: the limit is 2^{maximum.bit_length() - 1}"
             )
 
-    def sizes_module(
+    def size_function_module(
         self, guards: Collection[tuple[Expression, Relation]], target: Target
     ) -> Module:
         module = Module(target)
-        with _SizesBuilder(module) as builder:
+        with _SizeFunctionBuilder(module) as builder:
             for described, slot in self._inputs:
                 builder.read_input(described, builder.table + slot)
             for expression, relation in guards:
@@ -105,9 +105,9 @@ class ArgumentTable:
         return module
 
 
-class _SizesBuilder(Builder):
+class _SizeFunctionBuilder(Builder):
     def __init__(self, module: Module) -> None:
-        super().__init__(module, SIZES, [Address(INT64)], INT64)
+        super().__init__(module, SIZE_FUNCTION, [Address(INT64)], INT64)
         [self.table] = self.arguments
         self.misses: list[Value] = []  # Each is true if the plan does not fit the inputs.
 
