@@ -42,26 +42,29 @@ NETWORK = parse(
     up=UP,
     down=DOWN,
 )
-_ELF_SYMBOL = np.dtype([("name", "<u4"), ("kind", "<u2"), ("section", "<u2"), ("rest", "V16")])
+_ELF_SYMBOL = np.dtype("<u4, u1, u1, <u2, V16")  # Its name, binding, visibility, section, place.
 
 
 def executor_code(target):
     return assemble(executor_module(target), "executor", Dump()).code
 
 
-def undefined_symbols(code):
+def imports_and_exports(code):
     file = llvm.ObjectFileRef.from_data(code)
     tables = (b".symtab", b".strtab")
     sections = {each.name(): each.data() for each in file.sections() if each.name() in tables}
-    symbols = np.frombuffer(sections[b".symtab"], _ELF_SYMBOL)[1:]
-    starts = symbols["name"][symbols["section"] == 0]
-    return {sections[b".strtab"][start:].partition(b"\0")[0].decode() for start in starts}
+    imports, exports = set(), set()
+    for start, binding, _, section, _ in np.frombuffer(sections[b".symtab"], _ELF_SYMBOL).tolist():
+        if binding >> 4:  # It is not local.
+            name = sections[b".strtab"][start:].partition(b"\0")[0].decode()
+            (exports if section else imports).add(name)
+    return imports, exports
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads ELF objects")
 @pytest.mark.parametrize("target", [targets.current(), targets.NEON], ids=["host", "neon"])
 def test_the_executor_needs_only_the_c_library(target):
-    assert undefined_symbols(executor_code(target)) == C_LIBRARY
+    assert imports_and_exports(executor_code(target)) == (C_LIBRARY, {*abi.EXPORTS})
 
 
 class Executor:
@@ -70,7 +73,7 @@ class Executor:
     def __init__(self):
         builder = llvm.JITLibraryBuilder().add_current_process()
         builder.add_object_img(executor_code(targets.current()))
-        for name in (abi.BEGIN, abi.PREPARE, abi.EXECUTE, abi.START_WORKERS):
+        for name in abi.EXPORTS:
             builder.export_symbol(name)
         self.jit = native.create_jit()
         self.library = builder.link(self.jit, "executor")
@@ -148,22 +151,25 @@ def test_a_failed_check_leaves_its_value_in_the_context():
     assert host.workspace[CallContext.CHECK_VALUE] == 77
 
 
-def test_the_poll_function_stops_a_long_run():
-    graph = """g (float[n] x) => (float y) {
-        column = Unsqueeze(x, one)  p = Mul(x, column)  s = Sin(p)  y = ReduceMax<keepdims = 0>(s)
+@pytest.mark.parametrize("samples", [1, 4 * THREADS], ids=["whole", "micro-batches"])
+def test_the_calling_thread_alone_polls_and_can_stop_a_long_run(samples):
+    graph = """g (float[N, n] x) => (float[N, n] y) {
+        e = Softmax(x)  row = Unsqueeze(e, one)  column = Unsqueeze(e, two)
+        p = Mul(row, column)  s = Sin(p)  y = ReduceMax<keepdims = 0>(s, two)
     }"""
-    host, polls = Host(parse(graph, one=[1])), []
+    host, polls = Host(parse(graph, one=[1], two=[2])), []
 
     @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)
     def poll(argument):
         polls.append((argument, threading.get_ident()))
-        return len(polls) == 2
+        return len(polls) == 3
 
     host.workspace[CallContext.POLL] = ctypes.cast(poll, ctypes.c_void_p).value
     host.workspace[CallContext.POLL_ARGUMENT] = 42
-    assert host.run(normal(1 << 17))[0] == CallResult.STOPPED
+    assert host.run(normal(samples, 1 << 17))[0] == CallResult.STOPPED
     assert host.workspace[CallContext.STATUS] == Status.INTERRUPTED
-    assert polls == [(42, threading.get_ident())] * 2
+    assert polls == [(42, threading.get_ident())] * 3
+    assert (host.arguments[Slot.PARTS] > 1) == (samples > 1)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the clocks of other threads")

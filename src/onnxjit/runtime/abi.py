@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 BEGIN, PREPARE, EXECUTE = "onnxjit_begin", "onnxjit_prepare", "onnxjit_execute"
 START_WORKERS = "onnxjit_start_workers"
+EXPORTS = (BEGIN, PREPARE, EXECUTE, START_WORKERS)
 
 FIELD_BYTES = 8
 # Scratch buffers, constants and each thread's memory start on a cache line.

@@ -21,6 +21,9 @@ def executor_module(target: Target) -> Module:
     _emit_begin(module)
     _emit_prepare(module)
     _emit_execute(module)
+    for function in module.llvm.functions:
+        if not function.is_declaration and function.name not in abi.EXPORTS:
+            function.linkage = "internal"
     return module
 
 
