@@ -24,8 +24,6 @@ class Target:
     vector_bytes: int
     registers: int
     tuning: Tuning = field(default_factory=Tuning)
-    has_separate_fadd_pipes: bool = False
-    pairing_pays: bool = False
 
     @property
     def is_x86(self) -> bool:
@@ -59,8 +57,7 @@ class Target:
 
     def tuned(self, **changes: Any) -> Target:
         """This target, with other values for some fields of its tuning."""
-        pays = changes.get("pairing_pays", self.pairing_pays)
-        return replace(self, tuning=replace(self.tuning, **changes), pairing_pays=pays)
+        return replace(self, tuning=replace(self.tuning, **changes))
 
 
 # For every function. Without it, LLVM splits 512-bit vectors on x86. Other targets ignore it.
@@ -91,8 +88,7 @@ def runnable() -> dict[str, Target]:
         if needed <= features:
             model, offered = (generic, needed) if found else (cpu, features)
             tuning = tuning_for(cpu, name, caches)
-            facts = tuning.has_separate_fadd_pipes, tuning.pairing_pays
-            found[name] = Target(name, triple, model, offered, width, registers, tuning, *facts)
+            found[name] = Target(name, triple, model, offered, width, registers, tuning)
     return found
 
 
