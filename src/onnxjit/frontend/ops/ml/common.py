@@ -13,6 +13,7 @@ from onnxjit.base.errors import InvalidArgument, InvalidGraph
 from onnxjit.ir import Tensor, dims
 
 T = TypeVar("T")
+Floats = Sequence[float]
 Transform = Callable[[Tensor], Tensor]
 
 ML = "ai.onnx.ml"

@@ -12,11 +12,9 @@ from onnxjit.base.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Array
 from onnxjit.base.errors import InvalidGraph
 from onnxjit.frontend.ops.math.distances import squared_distances
 from onnxjit.frontend.ops.ml import common
-from onnxjit.frontend.ops.ml.common import ML, as_matrix, as_rows, check_count
+from onnxjit.frontend.ops.ml.common import ML, Floats, as_matrix, as_rows, check_count
 from onnxjit.frontend.registry import op
 from onnxjit.ir import Tensor, dims
-
-Floats = Sequence[float]
 
 # Beyond this exponent, rounding a distance to float32 would show in the RBF kernel.
 _MAX_FLOAT32_EXPONENT = 32

@@ -11,13 +11,12 @@ from onnxjit import ir
 from onnxjit.base.dtypes import Array
 from onnxjit.base.errors import InvalidGraph
 from onnxjit.frontend.ops.ml import common
-from onnxjit.frontend.ops.ml.common import ML, check_count, choose
+from onnxjit.frontend.ops.ml.common import ML, Floats, check_count, choose
 from onnxjit.frontend.ops.ml.ensemble import Ensemble, Leaves, Mode, Splits, check_range
 from onnxjit.frontend.registry import op
 from onnxjit.ir import Tensor
 
 Ints = Sequence[int]
-Floats = Sequence[float]
 
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
 _LEAF = -1

@@ -220,44 +220,44 @@ def _q8(start: int, b: Blocks) -> Tensor:
 
 
 @dataclass(frozen=True)
-class BlockFormat:
+class GgufFormat:
     values: int
     bytes: int
     decode: Callable[[Blocks], Tensor]
 
 
 FORMATS = {
-    "q1_0": BlockFormat(128, 18, lambda b: _scaled(b.half(0), 2 * b.planes(2, 16, 1) - 1)),
-    "q2_0": BlockFormat(64, 18, lambda b: _scaled(b.half(0), b.planes(2, 16, 2) - 1)),
-    "q4_0": BlockFormat(32, 18, lambda b: _scaled(b.half(0), b.planes(2, 16, 4, 16) - 8)),
-    "q4_1": BlockFormat(32, 20, lambda b: _scaled(b.half(0), b.planes(4, 16, 4, 16)) + b.half(2)),
-    "q5_0": BlockFormat(32, 22, lambda b: _scaled(b.half(0), _five_bits(b, 2) - 16)),
-    "q5_1": BlockFormat(32, 24, lambda b: _scaled(b.half(0), _five_bits(b, 4)) + b.half(2)),
-    "q8_0": BlockFormat(32, 34, partial(_q8, 2)),
-    "q8_1": BlockFormat(32, 36, partial(_q8, 4)),
-    "q2_k": BlockFormat(256, 84, _q2_k),
-    "q3_k": BlockFormat(256, 110, _q3_k),
-    "q4_k": BlockFormat(256, 144, lambda b: _affine_k(b, b.planes(16, 128, 4, 32))),
-    "q5_k": BlockFormat(
+    "q1_0": GgufFormat(128, 18, lambda b: _scaled(b.half(0), 2 * b.planes(2, 16, 1) - 1)),
+    "q2_0": GgufFormat(64, 18, lambda b: _scaled(b.half(0), b.planes(2, 16, 2) - 1)),
+    "q4_0": GgufFormat(32, 18, lambda b: _scaled(b.half(0), b.planes(2, 16, 4, 16) - 8)),
+    "q4_1": GgufFormat(32, 20, lambda b: _scaled(b.half(0), b.planes(4, 16, 4, 16)) + b.half(2)),
+    "q5_0": GgufFormat(32, 22, lambda b: _scaled(b.half(0), _five_bits(b, 2) - 16)),
+    "q5_1": GgufFormat(32, 24, lambda b: _scaled(b.half(0), _five_bits(b, 4)) + b.half(2)),
+    "q8_0": GgufFormat(32, 34, partial(_q8, 2)),
+    "q8_1": GgufFormat(32, 36, partial(_q8, 4)),
+    "q2_k": GgufFormat(256, 84, _q2_k),
+    "q3_k": GgufFormat(256, 110, _q3_k),
+    "q4_k": GgufFormat(256, 144, lambda b: _affine_k(b, b.planes(16, 128, 4, 32))),
+    "q5_k": GgufFormat(
         256, 176, lambda b: _affine_k(b, b.planes(48, 128, 4, 32) | b.planes(16, 32, 1, 32) << 4)
     ),
-    "q6_k": BlockFormat(256, 210, _q6_k),
-    "q8_k": BlockFormat(
+    "q6_k": GgufFormat(256, 210, _q6_k),
+    "q8_k": GgufFormat(
         256, 292, lambda b: _scaled(b.words(0, size=4).bitcast(FLOAT32), b.signed(4, 256))
     ),
-    "iq1_s": BlockFormat(256, 50, _iq1_s),
-    "iq1_m": BlockFormat(256, 56, _iq1_m),
-    "iq2_xxs": BlockFormat(256, 66, _iq2_xxs),
-    "iq2_xs": BlockFormat(256, 74, _iq2_xs),
-    "iq2_s": BlockFormat(256, 82, _iq2_s),
-    "iq3_xxs": BlockFormat(
+    "iq1_s": GgufFormat(256, 50, _iq1_s),
+    "iq1_m": GgufFormat(256, 56, _iq1_m),
+    "iq2_xxs": GgufFormat(256, 66, _iq2_xxs),
+    "iq2_xs": GgufFormat(256, 74, _iq2_xs),
+    "iq2_s": GgufFormat(256, 82, _iq2_s),
+    "iq3_xxs": GgufFormat(
         256, 98, lambda b: _xxs("iq3_xxs", b, b.bytes(2, 64), b.words(66, 8, size=4), 1 / 4)
     ),
-    "iq3_s": BlockFormat(256, 110, _iq3_s),
-    "iq4_nl": BlockFormat(32, 18, lambda b: _scaled(b.half(0), _nonlinear(b.planes(2, 16, 4, 16)))),
-    "iq4_xs": BlockFormat(256, 136, _iq4_xs),
-    "tq1_0": BlockFormat(256, 54, _tq1_0),
-    "tq2_0": BlockFormat(256, 66, lambda b: _scaled(b.half(64), b.planes(0, 64, 2, 32) - 1)),
-    "mxfp4": BlockFormat(32, 17, _mxfp4),
-    "nvfp4": BlockFormat(64, 36, _nvfp4),
+    "iq3_s": GgufFormat(256, 110, _iq3_s),
+    "iq4_nl": GgufFormat(32, 18, lambda b: _scaled(b.half(0), _nonlinear(b.planes(2, 16, 4, 16)))),
+    "iq4_xs": GgufFormat(256, 136, _iq4_xs),
+    "tq1_0": GgufFormat(256, 54, _tq1_0),
+    "tq2_0": GgufFormat(256, 66, lambda b: _scaled(b.half(64), b.planes(0, 64, 2, 32) - 1)),
+    "mxfp4": GgufFormat(32, 17, _mxfp4),
+    "nvfp4": GgufFormat(64, 36, _nvfp4),
 }

@@ -122,7 +122,7 @@ def unpack(
     group, length = Grouping(bits, radix, group_size), count.dim()
     words = x.move_axis(axis, -1)
     if length < 0 or not dims.same(words.shape[-1], group.word_count(length, x.dtype)):
-        raise InvalidArgument(f"axis {axis} of {x} does not hold {dims.hint(length)} values")
+        raise InvalidArgument(f"axis {axis} of {x} does not hold {dims.hint(length)} codes")
     groups = dims.ceildiv(length, group.size)
     values = _recut(words, x.dtype.bits, group.width, groups, group.dtype)
     if group.size > 1:
