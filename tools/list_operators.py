@@ -1,4 +1,4 @@
-"""Writes docs/operators.md from the registry: python -m tools.list_operators"""
+"""Writes docs/reference/operators.md from the registry: python -m tools.list_operators"""
 
 from collections import defaultdict
 from pathlib import Path
@@ -10,7 +10,7 @@ from onnxjit.frontend import ops, registry
 from onnxjit.frontend.load import schemas
 from onnxjit.frontend.program.control import STRUCTURES
 
-PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "operators.md"
 
 _INTRODUCTION = """\
 # Operators

@@ -1,1 +1,1 @@
-"""Long measurements of growth, size, crashes and crowding. See docs/reliability.md."""
+"""Long measurements of growth, size, crashes and crowding. See docs/benchmarks.md."""

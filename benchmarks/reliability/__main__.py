@@ -1,4 +1,4 @@
-"""Run the long measurements of docs/reliability.md. Each also checks its results. Needs Linux."""
+"""Run the long measurements of docs/benchmarks.md. Each also checks its results. Needs Linux."""
 
 import argparse
 import importlib

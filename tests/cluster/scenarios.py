@@ -140,7 +140,7 @@ def test_the_manuals_examples_and_a_killed_replica(call, tmp_path, monkeypatch):
     expected = example.expected(features)
     parquet.write_table(arrow.table({"id": range(20), "features": [*features]}), "rows.parquet")
     monkeypatch.setattr(cluster, "application", with_limits(cluster.application))
-    exec(blocks("docs/ray.md", "python"), {})
+    exec(blocks("docs/guide/ray.md", "python"), {})
 
     scored = parquet.read_table("scored").sort_by("id").drop_columns("id")
     np.testing.assert_allclose(np.column_stack(scored.columns), expected, atol=1e-5)

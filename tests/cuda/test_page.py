@@ -1,13 +1,13 @@
-"""The examples and the options of docs/cuda.md are the product's."""
+"""The examples and the options of docs/guide/gpu.md are the product's."""
 
 import re
 
 from onnxjit.backends.cuda.options import Options
 from onnxjit.cli import main
 from tests.cuda.support import CUDA
-from tests.test_manual import ROOT, blocks
+from tests.support import ROOT, blocks
 
-PAGE = "docs/cuda.md"
+PAGE = "docs/guide/gpu.md"
 
 
 def test_the_examples_run(gpu, tmp_path, monkeypatch):

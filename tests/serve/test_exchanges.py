@@ -1,7 +1,7 @@
 """Replays exchanges that were recorded from kibae/onnxruntime-server.
 
-Those marked `differs` hold our reply instead; docs/server.md lists the reasons. An error's message
-is compared only where clients may rely on it.
+Those marked `differs` hold our reply instead; docs/guide/server.md lists the reasons. An error's
+message is compared only where clients may rely on it.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""The examples of docs/server.md run, and its tables cover every flag and metric."""
+"""The examples of the server's pages run, and their tables cover every flag and metric."""
 
 import dataclasses
 import re
@@ -11,13 +11,13 @@ from onnxjit.serve.config import Config
 from tests.serve.harness import Server
 from tests.support import ROOT, blocks
 
-PAGE = "docs/server.md"
+GUIDE, REFERENCE = "docs/guide/server.md", "docs/reference/server.md"
 PORT_FLAG = re.compile(r"--(\w+)-port (\d+)")
 
 
 def test_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    save, serve, *commands = blocks(PAGE, "sh").splitlines()
+    save, serve, *commands = blocks(GUIDE, "sh").splitlines()
     assert main(shlex.split(save)[1:]) == 0
     listeners = {port: name for name, port in PORT_FLAG.findall(serve)}
     arguments = shlex.split(PORT_FLAG.sub("", serve))[2:]
@@ -28,7 +28,8 @@ def test_examples_run(tmp_path, monkeypatch):
 
         for command in commands:
             subprocess.run(with_our_ports(command), shell=True, check=True)
-        subprocess.run([sys.executable, "-c", with_our_ports(blocks(PAGE, "python"))], check=True)
+        program = with_our_ports(blocks(REFERENCE, "python"))
+        subprocess.run([sys.executable, "-c", program], check=True)
         assert server.request("GET", "/api/sessions/classifier/1").json["execution_count"] == 4
 
 
@@ -36,5 +37,5 @@ def test_every_flag_and_metric_is_listed(server):
     fields = (each for each in dataclasses.fields(Config) if each.metadata)
     names = ["--" + each.name.replace("_", "-") for each in fields]
     names += re.findall(r"# TYPE (onnxjit_\w+)", server.request("GET", "/metrics").body.decode())
-    text = (ROOT / PAGE).read_text(encoding="utf-8")
+    text = (ROOT / REFERENCE).read_text(encoding="utf-8")
     assert [name for name in names if f"`{name}`" not in text] == []
