@@ -24,6 +24,7 @@ from onnxjit.ir.dims import Dim, Symbol
 from onnxjit.ir.region import Region, RegionInput
 from onnxjit.passes.dump import Dump
 from onnxjit.passes.schedule.schedule import Buffer, Kernel, Loop, Schedule, kernels
+from onnxjit.runtime import abi
 from onnxjit.runtime.abi import Opcode, Slot
 from onnxjit.runtime.plan import Control, Launch, Plan, Port
 
@@ -105,7 +106,7 @@ class CpuPlanBuilder(PlanBuilder[list[_CompiledPhase], Plan]):
         if plan.scratch and not is_tiled:
             self._batch_size = batch_split.independent_rows(self.region)
         if self._batch_size:
-            plan.steps.append(Control(Opcode.SPLIT, (int(Slot.PARTS),)))
+            plan.steps.append(Control(Opcode.SPLIT, abi.SplitFields(int(Slot.PARTS))))
 
     def _slot_for_unplaced(self) -> int:
         """A null address is harmless for a buffer without elements."""
@@ -118,22 +119,26 @@ class CpuPlanBuilder(PlanBuilder[list[_CompiledPhase], Plan]):
         counter = table.add_counter(loop.tag.counter)
         start, test = len(commands), len(commands) + 1
         # The second keeps a place for the TEST, whose jump target is known only after the body.
-        commands += [Control(Opcode.RESET, (counter,))] * 2
+        commands += [Control(Opcode.RESET, abi.ResetFields(counter))] * 2
         work_before, self._work = self._work, 0
         yield
-        commands += [Control(Opcode.SWAP, tuple(map(self._slot, pair))) for pair in loop.states]
+        for current, following in loop.states:
+            swap = abi.SwapFields(self._slot(current), self._slot(following))
+            commands.append(Control(Opcode.SWAP, swap))
         repeat = len(commands)
-        commands.append(Control(Opcode.REPEAT, (counter, test)))
+        commands.append(Control(Opcode.REPEAT, abi.RepeatFields(counter, test)))
         condition = self._slot(loop.condition) if loop.condition else 0
         trips = table.holding(loop.trips)
-        commands[test] = Control(Opcode.TEST, (counter, trips, condition, repeat + 1))
+        commands[test] = Control(Opcode.TEST, abi.TestFields(counter, trips, condition, repeat + 1))
         work = (self._work + self._launch_work) * loop.trips
         self._work = work_before + work
         if loop.tag.is_independent:
             self._independent_trips.append(loop.trips)
             work_slot = table.add()
             table.estimate(work_slot, work)
-            commands[start] = Control(Opcode.SHARE, (counter, trips, work_slot, repeat))
+            commands[start] = Control(
+                Opcode.SHARE, abi.ShareFields(counter, trips, work_slot, repeat)
+            )
 
     def _generate(self, kernel: Kernel) -> list[_CompiledPhase]:
         self._limit_sizes(kernel)
@@ -187,7 +192,8 @@ class CpuPlanBuilder(PlanBuilder[list[_CompiledPhase], Plan]):
         plan, table, region = self._plan, self._table, self.region
         table.estimate(Slot.WORK, self._work)
         if self._batch_size:
-            batch_split.describe(table, region, self._batch_size, self.schedule.items, self._work)
+            items, tuning = self.schedule.items, self._target.tuning.batch_split
+            batch_split.describe(table, region, self._batch_size, items, self._work, tuning)
         table.assign(Slot.THREAD_BYTES, self._thread_bytes)
         table.assign(Slot.MAX_ITERATIONS, self._independent_trips)
         progress.report("packing weights")
