@@ -39,8 +39,11 @@ class BackendRep(base.BackendRep):
 
 
 class Backend(base.Backend):
+    """onnxjit behind the interface that ONNX's own tests use."""
+
     @classmethod
     def supports_device(cls, device: str) -> bool:
+        """Only "CPU" and "CPU:0" are supported."""
         return device in ("CPU", "CPU:0")
 
     @classmethod
@@ -58,6 +61,7 @@ class Backend(base.Backend):
     def run_model(
         cls, model: Any, inputs: Any, device: str = "CPU", **kwargs: Any
     ) -> tuple[Any, ...]:
+        """Load a model as `prepare` does, and run it once."""
         return cls.prepare(model, device, **kwargs).run(inputs)
 
     @classmethod

@@ -10,8 +10,8 @@ from onnxjit.frontend.extensions import CustomOperator
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Registering:
-    """The latest registration that serves a node wins."""
+class OperatorRegistry:
+    """Holds custom operators, with the latest first."""
 
     __slots__ = ()
     custom_operators: list[CustomOperator]
@@ -26,11 +26,9 @@ class Registering:
         numpy: bool = False,
         override: bool = False,
     ) -> Callable[[F], F]:
-        """Decorate the function that defines an operator for the opsets `since` to `until`.
+        """Like `onnxjit.register_operator`, but only for sessions with these options.
 
-        It takes the inputs by position and the attributes by keyword, and returns one result or a
-        tuple. It works on `onnxjit.ir.Tensor`s and is compiled, or with `numpy` on arrays.
-        Replacing a built-in operator needs `override`.
+        These operators come before those of the whole process.
         """
         domain = "" if domain == "ai.onnx" else domain
         if since < 1 or (until is not None and until < since):
@@ -54,10 +52,33 @@ def _is_built_in(domain: str, name: str) -> bool:
     return (domain, name) in registry.DEFINITIONS or (domain, name) in control.STRUCTURES
 
 
-class _Process(Registering):
+class _ProcessRegistry(OperatorRegistry):
     def __init__(self) -> None:
         self.custom_operators = []
 
 
-PROCESS = _Process()
-register_operator = PROCESS.register_operator
+PROCESS = _ProcessRegistry()
+
+
+def register_operator(
+    domain: str,
+    name: str,
+    *,
+    since: int = 1,
+    until: int | None = None,
+    numpy: bool = False,
+    override: bool = False,
+) -> Callable[[F], F]:
+    """Decorate the function that defines an operator, for every later session.
+
+    The function serves the opsets `since` to `until` of `domain`. It takes the node's inputs by
+    position and its attributes by keyword, and returns one result or a tuple. It works on
+    `onnxjit.ir.Tensor`s and is compiled. With `numpy`, it gets read-only arrays on each call
+    instead, possibly from several threads at once.
+
+    The latest registration that serves a node wins. Replacing a built-in operator raises
+    `ValueError` without `override`.
+    """
+    return PROCESS.register_operator(
+        domain, name, since=since, until=until, numpy=numpy, override=override
+    )

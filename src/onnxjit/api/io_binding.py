@@ -18,9 +18,15 @@ if TYPE_CHECKING:
 
 
 class IOBinding:
-    """Bound memory is read and written when the binding runs, and must stay valid until then."""
+    """A session's inputs and outputs, tied to memory that the caller keeps.
+
+    Bound memory is read and written by `InferenceSession.run_with_iobinding`, and must stay valid
+    until that returns. An output may share its buffer with an input. Binding a name again replaces
+    what it had, and a name that the model lacks raises `RuntimeError`.
+    """
 
     def __init__(self, session: InferenceSession) -> None:
+        """The same as `session.io_binding()`."""
         self._session = session
         fed = [*session.get_inputs(), *session.get_overridable_initializers()]
         self._input_names = [value.name for value in fed]
@@ -31,10 +37,12 @@ class IOBinding:
         self._devices: dict[str, int] = {}  # Of the outputs that each run allocates on a GPU.
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
+        """Bind anything that `run` takes as an input. Each run reads and checks it anew."""
         _check_name("input", name, self._input_names)
         self._inputs[name] = arr_on_cpu
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        """Bind a value on the host or on a GPU. Each run reads what it then holds."""
         self.bind_cpu_input(name, ortvalue)
 
     def bind_input(
@@ -46,10 +54,18 @@ class IOBinding:
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
+        """Bind the C-contiguous memory at the address `buffer_ptr`, on "cpu" or "cuda".
+
+        `element_type` is a NumPy type or an ONNX type number, of at least 8 bits.
+        """
         device = device_id if is_cuda(device_type) else None
         self.bind_cpu_input(name, OrtValue(_array_at(buffer_ptr, element_type, shape, device)))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue | None) -> None:
+        """Write an output into `ortvalue`, which must have exactly its type and shape.
+
+        With None, each run allocates the output on the host.
+        """
         _check_name("output", name, self._output_names)
         self._buffers[name] = ortvalue
         self._results.pop(name, None)
@@ -64,7 +80,11 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        """Without `buffer_ptr`, each run allocates the output."""
+        """Ask for an output on "cpu" or "cuda". Without `buffer_ptr`, each run allocates it.
+
+        With that address, the output is written there as C-contiguous memory. `element_type` and
+        `shape` are then required, and must be exactly the result's.
+        """
         device = device_id if is_cuda(device_type) else None
         if buffer_ptr is None:
             self.bind_ortvalue_output(name, None)
@@ -77,22 +97,25 @@ class IOBinding:
             self.bind_ortvalue_output(name, OrtValue(buffer))
 
     def get_outputs(self) -> list[OrtValue]:
-        """The outputs, in the order in which they were bound."""
+        """The outputs in the order of binding. One that a run allocates is empty until then."""
         return [
             buffer or self._results.get(name, OrtValue(None))
             for name, buffer in self._buffers.items()
         ]
 
     def copy_outputs_to_cpu(self) -> list[Any]:
+        """Like `get_outputs`, but each tensor is copied into a new NumPy array."""
         return [
             np.array(on_host(each.value)) if each.is_tensor() else each.value
             for each in self.get_outputs()
         ]
 
     def clear_binding_inputs(self) -> None:
+        """Forget every bound input."""
         self._inputs.clear()
 
     def clear_binding_outputs(self) -> None:
+        """Forget every bound output, and the results of the last run."""
         self._buffers.clear()
         self._results.clear()
         self._devices.clear()
@@ -102,7 +125,10 @@ class IOBinding:
         self._synchronize(self._inputs.values())
 
     def synchronize_outputs(self) -> None:
-        """The same for the outputs. A run itself has finished when it returns."""
+        """Wait for every stream of the session's GPU, and of each that holds an output.
+
+        A run itself has finished when it returns.
+        """
         self._synchronize(self.get_outputs())
 
     def _synchronize(self, bound: Iterable[Any]) -> None:
@@ -113,7 +139,7 @@ class IOBinding:
         for array in arrays.values():
             array.synchronize()
 
-    def run(self, session: InferenceSession, options: RunOptions | None) -> None:
+    def _run(self, session: InferenceSession, options: RunOptions | None) -> None:
         if not self._buffers:
             raise RuntimeError("no output is bound")
         targets = {name: buffer for name, buffer in self._buffers.items() if buffer}

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
-from onnxjit.api.custom_ops import Registering
+from onnxjit.api.custom_ops import OperatorRegistry
 from onnxjit.api.ort_value import OrtValue
 from onnxjit.base import forking
 from onnxjit.base.dtypes import Array
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 
 class GraphOptimizationLevel(IntEnum):
+    """`ORT_DISABLE_ALL` turns off rewrites and fusion. All other levels turn both on."""
+
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
     ORT_ENABLE_EXTENDED = 2
@@ -30,11 +32,15 @@ class GraphOptimizationLevel(IntEnum):
 
 
 class ExecutionMode(IntEnum):
+    """The values of `SessionOptions.execution_mode`, which has no effect."""
+
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
 
 class ExecutionOrder(IntEnum):
+    """The values of `SessionOptions.execution_order`, which has no effect."""
+
     DEFAULT = 0
     PRIORITY_BASED = 1
     MEMORY_EFFICIENT = 2
@@ -56,31 +62,50 @@ class ConfigEntries(dict[str, str]):
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class SessionOptions(Registering):
-    """How to load and compile a model. A session reads its options once, when it is made."""
+class SessionOptions(OperatorRegistry):
+    """How to load and compile a model. A session reads its options once, when it is made.
 
-    intra_op_num_threads: int = 0  # 0 follows CPU affinity and the control group's quota.
+    Fields can be passed as keywords or set afterwards. Options pickle.
+    """
+
+    intra_op_num_threads: int = 0
+    """Most threads in a run, the caller's included. 0 follows CPU affinity and the cgroup quota."""
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    """`ORT_DISABLE_ALL` turns off rewrites and fusion. The other levels are alike."""
     enable_cpu_mem_arena: bool = True
+    """False keeps no memory between runs: neither scratch, nor that of dropped results."""
     enable_profiling: bool = False
+    """Time each kernel, for `InferenceSession.get_profile` and `end_profiling`."""
     profile_file_prefix: str = "onnxruntime_profile_"
+    """The start of the path that `InferenceSession.end_profiling` writes."""
     optimized_model_filepath: str = ""
+    """Where to write a stand-alone copy of the model. Its graph is unchanged."""
     log_severity_level: int = -1
+    """0 is verbose and 4 fatal. -1 follows `set_default_logger_severity`."""
     logid: str = ""
+    """A label for this session's messages."""
 
-    # Beyond onnxruntime.
-    precision: str = "float32"  # Or "bfloat16", for the operands of matrix products.
-    extra_outputs: Sequence[str] = ()  # Intermediate tensors to return after the model's outputs.
+    precision: str = "float32"
+    """"bfloat16" allows rounding the operands of matrix products to that type."""
+    extra_outputs: Sequence[str] = ()
+    """Tensors of the main graph to return after the outputs. They are then not fused away."""
 
-    # These have no effect.
     inter_op_num_threads: int = 0
+    """No effect; accepted for programs written for onnxruntime."""
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    """No effect; accepted for programs written for onnxruntime."""
     execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    """No effect; accepted for programs written for onnxruntime."""
     use_per_session_threads: bool = True
-    use_deterministic_compute: bool = False  # No result depends on how threads share the work.
+    """No effect; accepted for programs written for onnxruntime."""
+    use_deterministic_compute: bool = False
+    """Makes scatters on a GPU repeatable. On the CPU no result depends on the threads' timing."""
     enable_mem_pattern: bool = True
+    """No effect; accepted for programs written for onnxruntime."""
     enable_mem_reuse: bool = True
+    """No effect; accepted for programs written for onnxruntime."""
     log_verbosity_level: int = 0
+    """No effect; accepted for programs written for onnxruntime."""
 
     config: ConfigEntries = field(default_factory=ConfigEntries, init=False)
     sizes_by_name: dict[str, int] = field(default_factory=dict, init=False)
@@ -90,9 +115,11 @@ class SessionOptions(Registering):
     data_files: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
+        """Set a config entry. Any key is accepted; the verbose log names those without effect."""
         self.config.add(key, value)
 
     def get_session_config_entry(self, key: str) -> str:
+        """Return a config entry. Raises `RuntimeError` if it is not set."""
         return self.config[key]
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
@@ -100,15 +127,17 @@ class SessionOptions(Registering):
         self.sizes_by_name[name] = _checked_size(name, size)
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        """Fix every input dimension with this denotation, such as "DATA_BATCH", in any case."""
         self.sizes_by_denotation[denotation.lower()] = _checked_size(denotation, size)
 
     def add_initializer(self, name: str, value: OrtValue | Array) -> None:
-        """Use `value` in place of the model's initializer of this name."""
+        """Use `value` in place of the model's initializer of this name. Each session copies it."""
         self.initializers[name] = value.numpy() if isinstance(value, OrtValue) else value
 
     def add_external_initializers(
         self, names: Sequence[str], values: Sequence[OrtValue | Array]
     ) -> None:
+        """Call `add_initializer` for each pair. The two lists must have the same length."""
         _check_parallel(names, values)
         for name, value in zip(names, values, strict=True):
             self.add_initializer(name, value)
@@ -126,6 +155,7 @@ class SessionOptions(Registering):
             self.data_files[os.path.normpath(name)] = buffer if whole else bytes(view[:length])
 
     def register_custom_ops_library(self, path: str) -> None:
+        """Always raises `NotImplemented`. Define operators with `register_operator` instead."""
         raise Unsupported(f'cannot load "{path}": native operator libraries are not supported')
 
     def snapshot(self) -> SessionOptions:
@@ -152,9 +182,13 @@ class RunOptions:
     """Options of a run. One object may serve many runs at once."""
 
     logid: str = ""
+    """No effect; accepted for programs written for onnxruntime."""
     log_severity_level: int = -1
+    """No effect; accepted for programs written for onnxruntime."""
     log_verbosity_level: int = 0
+    """No effect; accepted for programs written for onnxruntime."""
     only_execute_path_to_fetches: bool = False
+    """No effect; accepted for programs written for onnxruntime."""
 
     config: ConfigEntries = field(default_factory=ConfigEntries, init=False)
     _terminate: bool = field(default=False, init=False, repr=False)
@@ -162,7 +196,10 @@ class RunOptions:
 
     @property
     def terminate(self) -> bool:
-        """Set this from any thread to make the runs that use these options raise `Fail`."""
+        """Set this from any thread to make the runs that use these options raise `Fail`.
+
+        It stops later runs too, until it is cleared.
+        """
         return self._terminate
 
     @terminate.setter
@@ -173,9 +210,11 @@ class RunOptions:
                 workspace.cancel()
 
     def add_run_config_entry(self, key: str, value: str) -> None:
+        """Set a config entry. Any key is accepted, and none has an effect."""
         self.config.add(key, value)
 
     def get_run_config_entry(self, key: str) -> str:
+        """Return a config entry. Raises `RuntimeError` if it is not set."""
         return self.config[key]
 
     @contextmanager

@@ -19,16 +19,23 @@ if TYPE_CHECKING:
 
 
 class OrtValue:
-    """Wraps an array, on the host or on a GPU. An output may also be a list, a dict or None."""
+    """Wraps an array, on the host or on a GPU. An output may also be a list, a dict or None.
+
+    The methods that describe a tensor raise `RuntimeError` for those other values.
+    """
 
     def __init__(self, value: Any) -> None:
+        """Wrap `value` as it is. The class methods make tensors from other sources."""
         self.value = value
 
     @classmethod
     def ortvalue_from_numpy(
         cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
-        """On the host, it shares the array's memory."""
+        """Share a C-contiguous array's memory on "cpu". Any other array, or device, gets a copy.
+
+        `device_id` chooses the GPU for "cuda". `vendor_id` has no effect.
+        """
         if not isinstance(numpy_obj, np.ndarray):
             raise RuntimeError(f"expected a NumPy array, and got {type(numpy_obj).__name__}")
         dtype = dtypes.from_numpy(numpy_obj.dtype)
@@ -55,6 +62,10 @@ class OrtValue:
         device_id: int = 0,
         vendor_id: int = -1,
     ) -> OrtValue:
+        """Allocate zeros on "cpu" or "cuda".
+
+        `element_type` is a NumPy type or an ONNX type number, other than that of strings.
+        """
         dtype = numeric_type(element_type).numpy
         if is_cuda(device_type):
             return cls(cuda_array().zeros(device_id, shape, dtype))
@@ -62,7 +73,10 @@ class OrtValue:
 
     @classmethod
     def from_dlpack(cls, data: Any, /, is_bool_tensor: bool = False) -> OrtValue:
-        """Share the memory of a DLPack capsule, or of an object with `__dlpack__`."""
+        """Share the memory of a DLPack capsule, or of an object with `__dlpack__`.
+
+        With `is_bool_tensor`, its bytes are read as truth values.
+        """
         from onnxjit.backends.cuda.device import dlpack
 
         if dlpack.is_on_gpu(data):
@@ -77,6 +91,7 @@ class OrtValue:
         return self._tensor().__dlpack_device__()
 
     def to_dlpack(self) -> Any:
+        """Return a DLPack capsule that shares the tensor's memory."""
         return self.__dlpack__()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -94,40 +109,53 @@ class OrtValue:
         return self.value
 
     def shape(self) -> list[int]:
+        """The size of each of the tensor's axes."""
         return list(self._tensor().shape)
 
     def element_type(self) -> int:
+        """The ONNX number of the tensor's element type, as in `onnx.TensorProto.FLOAT`."""
         return dtypes.from_numpy(self._tensor().dtype).number
 
     def data_type(self) -> str:
+        """Such as `tensor(float)`, or `seq(tensor(float))` for a list that is not empty."""
         if self.is_tensor_sequence() and self.value:
             return f"seq({OrtValue(self.value[0]).data_type()})"
         return dtypes.from_numpy(self._tensor().dtype).tensor_type
 
     def data_ptr(self) -> int:
+        """The address of the tensor's first element, on its own device."""
         tensor = self._tensor()
         return tensor.address if isinstance(tensor, DeviceArray) else memory.address(tensor)
 
     def tensor_size_in_bytes(self) -> int:
+        """The bytes that the tensor's elements occupy."""
         return self._tensor().nbytes
 
     def device_name(self) -> str:
+        """Where the value lies: "cpu" or "cuda"."""
         return "cuda" if isinstance(self.value, DeviceArray) else "cpu"
 
     def has_value(self) -> bool:
+        """False for an empty optional, and for a bound output that no run has made yet."""
         return self.value is not None
 
     def is_tensor(self) -> bool:
+        """Whether it holds an array, on the host or on a GPU."""
         return isinstance(self.value, np.ndarray | DeviceArray)
 
     def is_sparse_tensor(self) -> bool:
+        """Always False: every tensor is dense."""
         return False
 
     def is_tensor_sequence(self) -> bool:
+        """Whether it holds a list of arrays, which may be empty."""
         return isinstance(self.value, list) and all(isinstance(x, np.ndarray) for x in self.value)
 
     def update_inplace(self, data: Array | OrtValue) -> None:
-        """Overwrite the elements, keeping the address."""
+        """Overwrite the elements from any device, keeping the address and the shape.
+
+        Raises `RuntimeError` unless `data` has the same element type and as many elements.
+        """
         target = self._tensor()
         source = data._tensor() if isinstance(data, OrtValue) else np.asarray(data)
         if (source.dtype, source.size) != (target.dtype, target.size):

@@ -20,7 +20,10 @@ CUDA_HAS_PASSED_ON_HARDWARE = False
 
 
 def register_provider(provider: Provider) -> None:
-    """Make a provider available under its name, to the sessions that list it."""
+    """Make a provider available under its name, to the sessions that list it.
+
+    It replaces an earlier one of that name. Taking the CPU's name raises `ValueError`.
+    """
     if provider.name == CPU:
         raise ValueError(f"{CPU} cannot be replaced")
     _REGISTERED[provider.name] = provider
@@ -58,16 +61,21 @@ def why_cuda_is_unavailable() -> str | None:
 
 
 def get_available_providers() -> list[str]:
-    """The providers that work on this machine, best first."""
+    """The registered providers, and then the CPU's.
+
+    CUDA's is not listed, though a session can ask for it: see `why_cuda_is_unavailable`.
+    """
     is_listed = CUDA_HAS_PASSED_ON_HARDWARE and not why_cuda_is_unavailable()
     return list(dict.fromkeys([*_REGISTERED, *[CUDA] * is_listed, CPU]))
 
 
 def get_all_providers() -> list[str]:
+    """The same as `get_available_providers`."""
     return get_available_providers()
 
 
 def get_device() -> str:
+    """ "GPU" if `get_available_providers` lists CUDA's provider, and otherwise "CPU"."""
     return "GPU" if CUDA in get_available_providers() else "CPU"
 
 

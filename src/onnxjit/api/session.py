@@ -33,7 +33,9 @@ class NodeArg:
     """An input or output of a model, as the model declares it."""
 
     name: str
+    """The name by which a feed or a list of outputs refers to it."""
     value_type: ValueType
+    """The declared type, in a form that programs can take apart."""
 
     @property
     def type(self) -> str:
@@ -50,7 +52,11 @@ class NodeArg:
 
 
 class InferenceSession:
-    """A compiled model. Any number of threads may run it at once."""
+    """A compiled model. Any number of threads may run it at once.
+
+    A session pickles without its code: the copy loads the model again, from its absolute path or
+    its bytes.
+    """
 
     def __init__(
         self,
@@ -60,6 +66,17 @@ class InferenceSession:
         provider_options: ProviderOptions | None = None,
         **ignored: Any,
     ) -> None:
+        """Load and compile a model, or take its code from the disk cache.
+
+        `path_or_bytes` is a path, an `hf://` address, a serialised model or a `ModelProto`.
+        `sess_options` is read once, now. `providers` lists names or `(name, options)` pairs, best
+        first, and `provider_options` may give the options as a list of the same length instead. The
+        CPU takes whatever the others leave. Other keywords are ignored.
+
+        Raises `NoSuchFile` or `InvalidProtobuf` if the file is no model, `InvalidGraph` if the
+        model breaks the specification, and `NotImplemented` if onnxjit lacks something that it
+        uses.
+        """
         # Not at the top of the module, so that `import onnxjit` does not load LLVM.
         with forking.postponed():
             from onnxjit.api import hub, loading
@@ -96,7 +113,15 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
     ) -> list[Any]:
-        """Return the named outputs, or all of them for None, in memory that the caller owns."""
+        """Return the named outputs, or all of them for None, in memory that the caller owns.
+
+        `input_feed` maps names to values. An array must have exactly the declared element type;
+        lists and scalars are converted. Compiled code runs without the GIL. A call may compile
+        first, if no code so far serves its inputs.
+
+        Raises `ValueError` if a required input is missing, `InvalidArgument` for a wrong name,
+        type, rank or size, and `Fail` if shapes do not fit together or the run is stopped.
+        """
         wanted = self._look_up_outputs(output_names) if output_names else None
         results = self._try_shortcut(input_feed) if run_options is None else None
         if results is None:
@@ -129,6 +154,7 @@ class InferenceSession:
         input_dict_ort_values: Mapping[str, OrtValue],
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
+        """Like `run`, but each result is wrapped in an `OrtValue`, in host memory."""
         return [OrtValue(y) for y in self.run(output_names, input_dict_ort_values, run_options)]
 
     def run_async(
@@ -149,14 +175,18 @@ class InferenceSession:
         background.submit(lambda: self.run(output_names, feed, run_options), callback, user_data)
 
     def io_binding(self) -> IOBinding:
+        """Return a new, empty binding of this session's inputs and outputs."""
         return IOBinding(self)
 
     def run_with_iobinding(
         self, iobinding: IOBinding, run_options: RunOptions | None = None
     ) -> None:
-        """Any failure is a `RuntimeError`, as it is in onnxruntime."""
+        """Run on the bound inputs, and fill the bound outputs before returning.
+
+        Any failure is a `RuntimeError`, as it is in onnxruntime.
+        """
         try:
-            iobinding.run(self, run_options)
+            iobinding._run(self, run_options)
         except (OnnxJitError, ValueError) as error:
             let_through(error)
             raise RuntimeError(f"Error in execution: {error}") from error
@@ -178,7 +208,10 @@ class InferenceSession:
         return sum(runner.engine.compilations for runner in self._loaded.runners)
 
     def analyze_batching(self) -> Batching:
-        """Try to prove that rows along axis 0 are independent, so that calls can be merged."""
+        """Try to prove that the samples along axis 0 are independent, so calls can be merged.
+
+        The result's `refusal` is None if they are, and otherwise says why they may not be.
+        """
         from onnxjit.passes.analysis.call_merging import analyze_batching
 
         return analyze_batching(self._loaded.runner.engine.planner.program)
@@ -208,33 +241,44 @@ class InferenceSession:
         return profiler.finish() if profiler and profiler.active else ""
 
     def get_profiling_start_time_ns(self) -> int:
+        """When recording began, in nanoseconds since the epoch, or 0 if profiling is off."""
         return self._loaded.profiler.start_time if self._loaded.profiler else 0
 
     def get_inputs(self) -> list[NodeArg]:
+        """The model's inputs in their declared order, except those that have an initializer."""
         return _describe(self._loaded.signature.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
+        """The model's outputs and then any `extra_outputs`, in the order that `run` returns."""
         return _describe(self._loaded.signature.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
+        """The initializers that a feed may replace. The first call that does so compiles again."""
         return _describe(self._loaded.signature.overridable)
 
     def get_modelmeta(self) -> ModelMetadata:
+        """A copy of the model's producer, descriptions, version and custom metadata."""
         return copy.deepcopy(self._loaded.signature.metadata)
 
     def get_session_options(self) -> SessionOptions:
+        """The options that the session was given. Changing them no longer affects it."""
         return self._sess_options
 
     def get_providers(self) -> list[str]:
-        """The providers that are really in use."""
+        """The providers that are really in use, best first. The CPU's is always the last."""
         return list(self._providers)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """A copy of the options of each provider in use, by its name, with values as strings."""
         return copy.deepcopy(self._provider_options)
 
     def set_providers(
         self, providers: Providers | None = None, provider_options: ProviderOptions | None = None
     ) -> None:
+        """Choose providers as the constructor does, and load the model again if they change.
+
+        If that load fails, the session stays as it was.
+        """
         chosen = choose(providers, provider_options)
         if list(chosen.items()) != list(self._provider_options.items()):
             loaded = InferenceSession(*self._recipe, list(chosen.items()))

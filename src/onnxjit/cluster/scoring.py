@@ -29,9 +29,15 @@ def score(
 ) -> ray.data.Dataset:
     """Return a lazy dataset with one row of results for each row of `dataset`.
 
-    Rows change their order, so `keep` should name a key. It, `columns`, `fetch` and `allow_missing`
-    act as the flags of `onnxjit run` do. Without `workers`, the pool grows with the cluster. Each
-    worker reserves `options.intra_op_num_threads` cores, or one.
+    Each input of `model` takes the column of its name. Failing that, a model's only input takes
+    `columns` in order, or else all that are not kept. `keep` names the columns to copy to the
+    result; rows change their order, so it should name a key. `fetch` names the outputs or
+    intermediate tensors to return, by default every output. An empty cell is an error, unless
+    `allow_missing` makes it NaN for an input of floats.
+
+    `workers` processes each load the model once, and run `batch_size` rows at a time. Without
+    `workers`, the pool grows with the cluster. Each reserves `options.intra_op_num_threads` cores,
+    or one.
     """
     for name, names in {"keep": keep, "columns": columns, "fetch": fetch}.items():
         if isinstance(names, str):
@@ -52,9 +58,10 @@ def score(
 
 
 def score_parquet(source: Path, model: Path, destination: Path, **choices: Any) -> None:
-    """Score a Parquet file or folder into a new folder. `choices` are those of `score`.
+    """Score a Parquet file or folder into a new folder. `choices` are the keywords of `score`.
 
-    The folder must not exist, since writing beside an earlier result would double its rows.
+    The folder must not exist, since writing beside an earlier result would double its rows. It is
+    complete only once this returns.
     """
     scored = score(ray.data.read_parquet(_absolute(source)), model, **choices)
     scored.write_parquet(_absolute(destination), mode=ray.data.SaveMode.ERROR)

@@ -39,10 +39,13 @@ _SHAPE = {"replicas": 1, "threads": 1}
 
 
 def application(arguments: Mapping[str, Any]) -> serve.Application:
-    """Serve every version of every model in `model_dir`, or only those of `prepare_model`.
+    """Return a Ray Serve application whose replicas answer both HTTP APIs of the server.
 
-    `replicas` is their number, and `threads` the cores that each reserves and computes on. The
-    other arguments are flags of `onnxjit serve`, spelled with underscores.
+    Each replica loads every version of every model in `model_dir`, or only those of
+    `prepare_model`, and refuses to load or unload others. `replicas` is their number, and `threads`
+    the cores that each reserves and computes on; both default to 1. The other `arguments` are flags
+    of `onnxjit serve`, spelled with underscores. One that has no meaning behind Ray's proxy raises
+    `ValueError`.
     """
     if unknown := sorted(arguments.keys() - {*_FLAGS, *_SHAPE}):
         raise ValueError(f"unknown arguments {unknown}; there are {[*_SHAPE, *_FLAGS]}")

@@ -15,7 +15,10 @@ SITE = str(Path(__file__).with_name("site"))
 
 
 def install() -> None:
-    """Take the name `onnxruntime` in this interpreter, and in those that it starts."""
+    """Take the name `onnxruntime` in this interpreter, and in those that it starts.
+
+    Raises `RuntimeError` if the real package has been imported already.
+    """
     loaded = sys.modules.get("onnxruntime")
     if loaded and not is_alias(loaded):
         raise RuntimeError(
@@ -27,6 +30,7 @@ def install() -> None:
 
 
 def is_alias(module: object) -> bool:
+    """Whether `module` is our `onnxruntime`, and not the real package."""
     return Path(getattr(module, "__file__", None) or "").is_relative_to(SITE)
 
 
