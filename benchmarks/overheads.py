@@ -2,21 +2,15 @@
 
 import argparse
 import statistics
-import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import onnxjit
 from benchmarks.models.runtimes import open_session
+from onnxjit.tools.timing import mean_time
 from tests.support import parse
-
-
-def seconds(session, feed, calls=1):
-    start = time.perf_counter()
-    for _ in range(calls):
-        session.run(None, feed)
-    return (time.perf_counter() - start) / calls
 
 
 def time_tiny_model():
@@ -26,7 +20,8 @@ def time_tiny_model():
     feed = {"x": np.ones((1, 4), np.float32)}
     for runtime in (onnxjit, onnxruntime):
         session = open_session(runtime, model.SerializeToString(), 1)
-        median = statistics.median(seconds(session, feed, 2000) for _ in range(25))
+        call = partial(session.run, None, feed)
+        median = statistics.median(mean_time(call, 2000) for _ in range(25))
         print(f"two operators on {runtime.__name__}: {median * 1e6:.2f} microseconds a call")
 
 
@@ -40,7 +35,8 @@ def time_new_shapes(path):
     for feed in feeds[:200]:
         session.run(None, feed)
     print(f"200 random shapes: {session.compilation_count} compilations")
-    ratios = [seconds(session, feed) / seconds(session, feed, 2) for feed in feeds[200:]]
+    calls = [partial(session.run, None, feed) for feed in feeds[200:]]
+    ratios = [mean_time(call) / mean_time(call, 2) for call in calls]
     print(f"a new shape takes {statistics.median(ratios):.2f} times as long as a repeated one")
 
 

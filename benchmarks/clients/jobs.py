@@ -7,10 +7,11 @@ import json
 import random
 import shutil
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
+
+from onnxjit.tools.timing import time_calls
 
 FOLDER = Path.home() / ".cache" / "onnxjit-clients"
 EMBEDDER = "Xenova/all-MiniLM-L6-v2"
@@ -170,12 +171,9 @@ def piper_tts():
 
 
 def main(name, path):
-    work, times = JOBS[name](), []
-    for _ in range(4):
-        start = time.perf_counter()
-        result = work()
-        times.append(time.perf_counter() - start)
-    np.save(path, np.asarray(result))
+    work, results = JOBS[name](), []
+    times = time_calls(lambda: results.append(work()), min_calls=4)
+    np.save(path, np.asarray(results[-1]))
     runtime = sys.modules["onnxruntime"].InferenceSession.__module__.split(".")[0]
     print(json.dumps({"runtime": runtime, "best": min(times)}))
 

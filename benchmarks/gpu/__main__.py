@@ -19,7 +19,7 @@ STAGES = {
 }
 _PROBE = """
 import sys, onnxjit
-from onnxjit.backends.cuda import driver
+from onnxjit.backends.cuda.device import driver
 if cause := onnxjit.why_cuda_is_unavailable():
     sys.exit(f"There is no GPU to test: {cause}")
 print("GPU 0 has compute capability %d.%d" % driver.device(0).capability, end=", ")

@@ -5,25 +5,26 @@ each result.
 """
 
 import os
-import statistics
 import sys
-import time
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
 import onnxjit
 from benchmarks.gpu.models import MODELS, Graph, Torch
+from onnxjit.tools import comparison
+from onnxjit.tools.timing import take_turns, time_calls
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 CUDA = "CUDAExecutionProvider"
 _ROUNDS, _SECONDS_A_ROUND, _WARMING_CALLS = 5, 0.2, 5
-# Of the output's range.
+# Of each element's scale. The peer's cuDNN may choose FFT or Winograd convolutions.
 _TOLERANCE = 1e-3
 
 
 def bound(runtime, session):
-    """A runtime takes an input, and gives a call and a function that fetches its result."""
+    """A runtime takes an input, and gives a call and a function that reads its result."""
 
     def prepare(x):
         binding, name = session.io_binding(), session.get_outputs()[0].name
@@ -78,14 +79,9 @@ def peer(model, proto):
 
 def medians(calls):
     """Milliseconds. The runtimes take turns, so that the GPU's clock treats them alike."""
-    times = [[] for _ in calls]
-    for _ in range(_ROUNDS):
-        for call, found in zip(calls, times, strict=True):
-            end = time.perf_counter() + _SECONDS_A_ROUND
-            while (start := time.perf_counter()) < end:
-                call()
-                found.append(time.perf_counter() - start)
-    return [1000 * statistics.median(found) for found in times]
+    turns = {n: partial(time_calls, call, _SECONDS_A_ROUND) for n, call in enumerate(calls)}
+    rounds = list(take_turns(turns, _ROUNDS))
+    return [1000 * np.median(np.concatenate([times[n] for times in rounds])) for n in turns]
 
 
 def compare(name, model):
@@ -94,17 +90,17 @@ def compare(name, model):
     (peer_name, theirs), mine, agree = peer(model, proto), ours(proto), True
     for batch, target in ((1, 2), (model.large_batch, 1)):
         x = np.random.default_rng(1).standard_normal((batch, *model.shape), np.float32)
-        calls, fetches = zip(mine(x), theirs(x), strict=True)
+        calls, readers = zip(mine(x), theirs(x), strict=True)
         for call in calls * _WARMING_CALLS:
             call()
-        got, expected = (fetch() for fetch in fetches)
-        error = np.abs(got - expected).max() / np.abs(expected).max()
-        agree &= bool(error <= _TOLERANCE)
+        got, expected = (read() for read in readers)
+        difference = comparison.compare(got, expected, _TOLERANCE)
+        agree &= difference.problem is None
         own, other = medians(calls)
         verdict = "met" if other / own >= target else "missed"
         print(
             f"| {name} | {batch} | {own:.3f} | {peer_name} | {other:.3f} | {other / own:.2f} "
-            f"| {target}, {verdict} | {error:.1e} |",
+            f"| {target}, {verdict} | {difference.error:.1e} |",
             flush=True,
         )
     return agree

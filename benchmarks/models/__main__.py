@@ -6,60 +6,69 @@ import re
 import statistics
 import sys
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.models.contents import read_contents
 from benchmarks.models.runtimes import OPENERS, OURS, REFERENCE
-from benchmarks.models.workers import Failed, Worker
+from benchmarks.models.workers import Worker, WorkerFailed
 from onnxjit.backends.cpu import peak
+from onnxjit.tools import comparison, sensitivity
+from onnxjit.tools.timing import take_turns
 
-# Of each output's range. Runtimes round quantised activations differently, and all count as right.
-_TOLERANCE, _LOW_PRECISION_TOLERANCE = 1e-4, 0.2
 # Fewer weights may come from a cache, so the bandwidth of memory does not bound them.
 _CACHED_BYTES = 64 << 20
 
 
-def error_of(got, expected):
-    """The largest difference as a share of the output's range. Integers must match exactly."""
-    if isinstance(expected, dict):
-        got, expected = np.array([got[key] for key in expected]), np.array([*expected.values()])
-    if isinstance(expected, list):
-        return max(map(error_of, got, expected), default=0) if len(got) == len(expected) else np.inf
-    if got.shape != expected.shape or expected.dtype.kind != "f":
-        return 0 if np.array_equal(got, expected) else np.inf
-    scale = max(np.ptp(expected), np.abs(expected).max()) if expected.size else 0
-    return float(np.nan_to_num(np.abs(got - expected).max() / scale, nan=np.inf)) if scale else 0
+def judge(got, expected, reference, feed, few_bits):
+    """The worst difference between two lists of outputs. `reference` computed `expected`."""
+    if few_bits or len(got) != len(expected):
+        return comparison.compare(got, expected, few_bits=few_bits)
+
+    def by_position(outputs):
+        return {str(position): output for position, output in enumerate(outputs)}
+
+    found = sensitivity.differences(
+        by_position(got), by_position(expected), lambda x: by_position(reference(x)), feed
+    )
+    return comparison.worst(found.values())
 
 
-def right_runtimes(workers, inputs, tolerance, notes):
+def right_runtimes(workers, model, feed, few_bits, notes):
     """Check outputs against ONNX Runtime's; return the error of each runtime that passes."""
+    reference, errors = partial(workers[REFERENCE].ask, "answer"), {}
     try:
-        expected, errors = workers[REFERENCE].ask("answer", inputs), {}
-    except Failed as failure:
-        notes[f"{REFERENCE} fails on {inputs.parent.name}: {failure}"] = None
+        expected = reference(feed)
+    except WorkerFailed as failure:
+        notes[f"{REFERENCE} fails on {model}: {failure}"] = None
         return {}
     for name, worker in workers.items():
         try:
-            errors[name] = error_of(worker.ask("answer", inputs), expected)
-        except Failed as failure:
-            notes[f"{name} fails on {inputs.parent.name}: {failure}"] = None
+            difference = judge(worker.ask("answer", feed), expected, reference, feed, few_bits)
+        except WorkerFailed as failure:
+            notes[f"{name} fails on {model}: {failure}"] = None
             continue
-        if errors[name] > tolerance:
-            notes[f"{name} is wrong on {inputs.parent.name}, by {errors.pop(name):.1e}"] = None
+        if difference.problem:
+            notes[f"{name} is wrong on {model}: {difference.problem}"] = None
+        else:
+            errors[name] = difference.error
     return errors
 
 
-def measure(workers, threads, weight_bytes, arguments):
+def measure(workers, feed, threads, weight_bytes, arguments):
+    for worker in workers.values():
+        worker.ask("choose_feed", feed)
+    turns = {name: partial(x.ask, "time", arguments.seconds) for name, x in workers.items()}
     names = list(workers)
     times, peaks, memory_shares = {name: [] for name in names}, [], []
-    for number in range(arguments.rounds):
-        for name in names[number % len(names) :] + names[: number % len(names)]:
-            times[name].append(workers[name].ask("time", arguments.seconds))
+    for results in take_turns(turns, arguments.rounds):
+        for name, seconds in results.items():
+            times[name].append(seconds)
         peaks.append(peak.float32_operations(threads))
         if weight_bytes > _CACHED_BYTES:
-            memory_shares.append(weight_bytes / times[OURS][-1] / peak.read_bandwidth(threads))
+            memory_shares.append(weight_bytes / results[OURS] / peak.read_bandwidth(threads))
     medians = {name: statistics.median(times[name]) for name in names}
     ratios = {
         name: statistics.median(np.divide(times[name], times[OURS]))
@@ -78,7 +87,7 @@ def measure(workers, threads, weight_bytes, arguments):
 def measure_model(folder, threads, arguments, notes):
     path = folder / "model.onnx"
     contents = read_contents(path)
-    is_exact = arguments.precision == "float32" and not contents.is_rounded
+    few_bits = arguments.precision != "float32" or contents.has_few_bits
     with ExitStack() as stack:
         workers = {}
         for name in dict.fromkeys([OURS, REFERENCE, *arguments.peers]):
@@ -86,15 +95,15 @@ def measure_model(folder, threads, arguments, notes):
             try:
                 worker.ask("open")
                 workers[name] = worker
-            except Failed as failure:
+            except WorkerFailed as failure:
                 notes[f"{name} does not load {folder.name}: {failure}"] = None
         for inputs in sorted(folder.glob("*.npz")) if REFERENCE in workers else ():
-            tolerance = _TOLERANCE if is_exact else _LOW_PRECISION_TOLERANCE
-            errors = right_runtimes(workers, inputs, tolerance, notes)
+            feed = dict(np.load(inputs))
+            errors = right_runtimes(workers, folder.name, feed, few_bits, notes)
             timed = {name: workers[name] for name in errors if name in (OURS, *arguments.peers)}
             if OURS in timed and len(timed) > 1:
                 row = {"model": folder.name, "inputs": inputs.stem, "threads": threads}
-                figures = measure(timed, threads, contents.weight_bytes, arguments)
+                figures = measure(timed, feed, threads, contents.weight_bytes, arguments)
                 yield row | {"error": errors[OURS]} | figures
 
 

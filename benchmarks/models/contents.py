@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import onnx
 
 _QUANTISED = re.compile("MatMulNBits|Integer|QuantizeLinear|QLinear")
-_PRODUCTS = re.compile("MatMul|Gemm|Conv")
+_GEMM_OPERATORS = re.compile("MatMul|Gemm|Conv")
 _HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
 
 @dataclass(frozen=True)
 class Contents:
-    is_rounded: bool  # Whether it computes in few bits, so that runtimes may differ widely.
-    weight_bytes: int  # Of its products, each of which every call reads.
+    has_few_bits: bool  # Whether it rounds to 16 bits or fewer, so that runtimes may differ widely.
+    weight_bytes: int  # Of its GEMMs and convolutions, which every call reads whole.
 
 
 def read_contents(path):
@@ -27,7 +27,7 @@ def read_contents(path):
     for node in graph.node:
         if node.op_type in ("Transpose", "DequantizeLinear") and node.input[0] in sizes:
             sizes[node.output[0]] = sizes[node.input[0]]
-        elif _PRODUCTS.search(node.op_type):
+        elif _GEMM_OPERATORS.search(node.op_type):
             weight_bytes += sum(sizes.get(name, 0) for name in node.input)
     is_quantised = any(_QUANTISED.search(node.op_type) for node in graph.node)
     has_halves = any(x.data_type in _HALVES for x in graph.initializer)

@@ -20,8 +20,8 @@ class DynamicQuantizeLinear(OpRun):
         low, high = min(x.min(), 0), max(x.max(), 0)
         scale = (high - low) / 255 or 1
         zero = np.rint(-low / scale)
-        codes = np.clip(np.rint(x / scale) + zero, 0, 255)
-        return codes.astype(np.uint8), np.array(scale), np.array(zero, np.uint8)
+        quantized = np.clip(np.rint(x / scale) + zero, 0, 255)
+        return quantized.astype(np.uint8), np.array(scale), np.array(zero, np.uint8)
 
 
 class DequantizeLinear(OpRun):
@@ -40,8 +40,8 @@ class MatMulNBits(OpRun):
 
     def _run(self, a, packed, scales, K, N, bits, **_):
         if self.weights is None:
-            codes = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
-            weights = (codes - 2.0 ** (bits - 1)) * scales.reshape(N, -1, 1, 1)
+            quantized = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
+            weights = (quantized - 2.0 ** (bits - 1)) * scales.reshape(N, -1, 1, 1)
             self.weights = weights.reshape(N, -1)[:, :K].T
         return (a @ self.weights,)
 
@@ -63,12 +63,12 @@ def in_float64(model):
     return ReferenceEvaluator(model, new_ops=operators)
 
 
-def variations(feeds, count):
+def variations(feed, count):
     """The inputs as given, then other tokens: one rounding that differs changes all after it."""
-    yield feeds
+    yield feed
     for seed in range(count - 1):
-        ids = feeds["input_ids"]
-        yield feeds | {"input_ids": np.random.default_rng(seed).integers(1000, 20000, ids.shape)}
+        ids = feed["input_ids"]
+        yield feed | {"input_ids": np.random.default_rng(seed).integers(1000, 20000, ids.shape)}
 
 
 def main():
@@ -87,12 +87,10 @@ def main():
     )
     for inputs in sorted(path.parent.glob("*.npz")):
         errors = []
-        for feeds in variations(dict(np.load(inputs)), arguments.samples):
-            wide = {
-                name: x.astype(float) if x.dtype.kind == "f" else x for name, x in feeds.items()
-            }
+        for feed in variations(dict(np.load(inputs)), arguments.samples):
+            wide = {name: x.astype(float) if x.dtype.kind == "f" else x for name, x in feed.items()}
             expected = exact.run(None, wide)[0]
-            differences = [session.run(None, feeds)[0] - expected for session in sessions]
+            differences = [session.run(None, feed)[0] - expected for session in sessions]
             errors.append([np.sqrt(np.mean(each**2)) / expected.std() for each in differences])
         cells = (f"{ours:18.2e}{theirs:10.2e}" for ours, theirs in (errors[0], np.mean(errors, 0)))
         gaps = np.subtract(*np.transpose(errors))

@@ -1,4 +1,4 @@
-"""Opens a model in each runtime. Every opener returns a function from feeds to outputs."""
+"""Opens a model in each runtime. Every opener returns a function from a feed to outputs."""
 
 import os
 import sys
@@ -24,15 +24,15 @@ def open_onnxjit(path, threads, precision):
     import onnxjit
 
     session = open_session(onnxjit, path, threads, precision=precision)
-    return lambda feeds: session.run(None, feeds)
+    return lambda feed: session.run(None, feed)
 
 
-def count_operations(path, feeds, precision):
-    """The multiplications and additions that our products and convolutions execute."""
+def count_operations(path, feed, precision):
+    """The multiplications and additions that our GEMMs and convolutions execute."""
     import onnxjit
 
     session = open_session(onnxjit, path, 1, enable_profiling=True, precision=precision)
-    session.run(None, feeds)
+    session.run(None, feed)
     return sum(event.operations for event in session.get_profile())
 
 
@@ -40,7 +40,7 @@ def open_onnxruntime(path, threads, precision):
     import onnxruntime
 
     session = open_session(onnxruntime, path, threads)
-    return lambda feeds: session.run(None, feeds)
+    return lambda feed: session.run(None, feed)
 
 
 def open_optimized_onnxruntime(path, threads, precision):
@@ -77,7 +77,7 @@ def open_openvino(path, threads, precision):
         "PERFORMANCE_HINT": "LATENCY",
     }
     request = openvino.Core().compile_model(str(path), "CPU", settings).create_infer_request()
-    return lambda feeds: list(request.infer(feeds, share_inputs=True).values())
+    return lambda feed: list(request.infer(feed, share_inputs=True).values())
 
 
 OPENERS = {

@@ -7,15 +7,14 @@ import multiprocessing
 import os
 import signal
 import statistics
-import time
-
-import numpy as np
+from functools import partial
 
 from benchmarks.models.runtimes import OPENERS, count_operations
+from onnxjit.tools.timing import time_calls
 
 
-class Failed(Exception):
-    pass
+class WorkerFailed(Exception):
+    """A runtime has raised an error, or its process has ended."""
 
 
 class Worker:
@@ -34,9 +33,9 @@ class Worker:
             self._pipe.send((method, arguments))
             answer = self._pipe.recv()
         except (EOFError, OSError):
-            raise Failed("its process ended") from None
+            raise WorkerFailed("its process ended") from None
         os.kill(self._process.pid, signal.SIGSTOP)
-        if isinstance(answer, Failed):
+        if isinstance(answer, WorkerFailed):
             raise answer
         return answer
 
@@ -52,23 +51,20 @@ class _Subject:
     def open(self):
         self.run = OPENERS[self.runtime](self.path, self.threads, self.precision)
 
-    def answer(self, inputs):
-        self.feeds = dict(np.load(inputs))
-        return self.run(self.feeds)
+    def answer(self, feed):
+        return self.run(feed)
+
+    def choose_feed(self, feed):
+        self.feed = feed
 
     def operations(self):
-        return count_operations(self.path, self.feeds, self.precision)
+        return count_operations(self.path, self.feed, self.precision)
 
     def time(self, seconds):
         """The median time of a call. A first, untimed part wakes the threads and fills caches."""
-        times, start = [], time.perf_counter()
-        while time.perf_counter() - start < seconds / 3:
-            self.run(self.feeds)
-        end = time.perf_counter() + seconds
-        while (before := time.perf_counter()) < end:
-            self.run(self.feeds)
-            times.append(time.perf_counter() - before)
-        return statistics.median(times)
+        call = partial(self.run, self.feed)
+        time_calls(call, seconds / 3)
+        return statistics.median(time_calls(call, seconds))
 
 
 def _serve(pipe, *arguments):
@@ -78,5 +74,5 @@ def _serve(pipe, *arguments):
         try:
             answer = getattr(subject, method)(*arguments)
         except Exception as error:
-            answer = Failed(" ".join(str(error).split())[:160])
+            answer = WorkerFailed(" ".join(str(error).split())[:160])
         pipe.send(answer)

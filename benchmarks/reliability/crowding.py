@@ -3,11 +3,12 @@
 import multiprocessing
 import os
 import statistics
-import time
+from functools import partial
 
 import numpy as np
 
 import onnxjit
+from onnxjit.tools.timing import time_calls
 from tests.support import parse
 
 SECONDS, ROUNDS = 0.5, 5
@@ -28,11 +29,8 @@ def count_calls(session, barrier, rates) -> None:
     feed = {"v0": np.ones((128, 768), np.float32)}
     session.run(None, feed)
     barrier.wait()
-    start, calls = time.perf_counter(), 0
-    while (seconds := time.perf_counter() - start) < SECONDS:
-        session.run(None, feed)
-        calls += 1
-    rates.put(calls / seconds)
+    durations = time_calls(partial(session.run, None, feed), SECONDS)
+    rates.put(len(durations) / sum(durations))
 
 
 def calls_per_second(session, count: int) -> float:

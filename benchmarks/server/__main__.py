@@ -18,6 +18,7 @@ import numpy as np
 import psutil
 
 from benchmarks.server import drivers
+from onnxjit.tools import comparison
 from tests.serve.harness import HOST, Server, http_request, wait_until
 from tests.serve.models import write_models
 
@@ -115,7 +116,8 @@ def compare(server, folder, feeds, options):
         for model, feed in feeds.items():
             ours, theirs = (ask(port, model, feed) for _, port in sides)
             for name in theirs:
-                np.testing.assert_allclose(ours[name], theirs[name], atol=1e-4)
+                problem = comparison.compare(np.array(ours[name]), theirs[name]).problem
+                assert problem is None, f"{model}, {name}: {problem}"
             for connections in (32, 1):
                 load = model, feed, connections, options.seconds
                 rounds = [

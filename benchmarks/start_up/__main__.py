@@ -14,8 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxjit.cli import start_up
-from onnxjit.tools import inspection
+from onnxjit.tools import inspection, start_up
 
 COLD_SECONDS, SPARE_BYTES = 10, 150e6
 # A sleeping process still runs the probe's own few lines.

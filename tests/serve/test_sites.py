@@ -12,7 +12,6 @@ from tritonclient.utils import InferenceServerException
 
 from onnxjit.serve.config import read_config
 from onnxjit.serve.errors import Forbidden
-from onnxjit.serve.transport.sites import Sites
 from tests.serve.harness import DESTROY, ERROR, HOST, frame, http_request
 
 UNLOAD = "/v2/repository/models/tiny/unload"
@@ -23,7 +22,7 @@ ANYWHERE = "--host=0.0.0.0"
 def admits(flags, *, is_tls=False, **headers):
     """Nothing listens here, whatever `--host` says."""
     arguments = ["--http-port=0", "--model-dir=.", *flags.split()]
-    sites = Sites(read_config("server", arguments, {}, takes_files=False))
+    sites = read_config("server", arguments, {}, takes_files=False).sites()
     given = {name.replace("_", "-").encode(): value.encode() for name, value in headers.items()}
     try:
         sites.check(given, is_tls=is_tls)

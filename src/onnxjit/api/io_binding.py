@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -14,7 +14,26 @@ from onnxjit.runtime.devices import Destination, DeviceArray, on_host
 
 if TYPE_CHECKING:
     from onnxjit.api.options import RunOptions
-    from onnxjit.api.session import InferenceSession
+    from onnxjit.frontend.extensions import DeviceProvider
+
+
+class _Session(Protocol):
+    """What a binding needs of an `InferenceSession`."""
+
+    _devices: list[DeviceProvider]
+
+    def get_inputs(self) -> Sequence[Any]: ...
+
+    def get_outputs(self) -> Sequence[Any]: ...
+
+    def get_overridable_initializers(self) -> Sequence[Any]: ...
+
+    def _run_into(
+        self,
+        destinations: Mapping[str, Destination],
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None,
+    ) -> list[Any]: ...
 
 
 class IOBinding:
@@ -25,7 +44,7 @@ class IOBinding:
     what it had, and a name that the model lacks raises `RuntimeError`.
     """
 
-    def __init__(self, session: InferenceSession) -> None:
+    def __init__(self, session: _Session) -> None:
         """The same as `session.io_binding()`."""
         self._session = session
         fed = [*session.get_inputs(), *session.get_overridable_initializers()]
@@ -139,7 +158,7 @@ class IOBinding:
         for array in arrays.values():
             array.synchronize()
 
-    def _run(self, session: InferenceSession, options: RunOptions | None) -> None:
+    def _run(self, session: _Session, options: RunOptions | None) -> None:
         if not self._buffers:
             raise RuntimeError("no output is bound")
         targets = {name: buffer for name, buffer in self._buffers.items() if buffer}

@@ -28,7 +28,6 @@ from onnxjit.runtime import thread_pool
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-    from onnxjit.api.session import InferenceSession
     from onnxjit.engine.jit import Jit
     from onnxjit.frontend.load.graph import Model
 
@@ -175,11 +174,6 @@ class LoadedModel:
             keep_memory=keep_memory,
             has_device=self.has_device,
         )
-
-
-def model_paths(session: InferenceSession) -> list[str]:
-    """The files that a session was read from: the model's own, and those of its external data."""
-    return session._loaded.paths
 
 
 def _on_cpu(planner: Jit) -> list[Placement]:

@@ -304,6 +304,11 @@ class InferenceSession:
 _REBUILT = ("_loaded", "_devices", "_feed_reader", "_try_shortcut")
 
 
+def model_paths(session: InferenceSession) -> list[str]:
+    """The files that a session was read from: the model's own, and those of its external data."""
+    return session._loaded.paths
+
+
 def _as_source(model: Any) -> str | bytes:
     if isinstance(model, str | os.PathLike):
         return os.fsdecode(model)

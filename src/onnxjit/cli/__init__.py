@@ -10,6 +10,8 @@ import sys
 from collections.abc import Sequence
 
 from onnxjit import OnnxJitError, __version__
+from onnxjit.cli.errors import FAILED, INTERRUPTED, PIPE_CLOSED, CommandError
+from onnxjit.cli.terminal import note
 
 # Only the module of the chosen command is imported.
 COMMANDS = {
@@ -24,12 +26,6 @@ COMMANDS = {
     "exec": "run a program in which `import onnxruntime` gives onnxjit",
     "example": "compile and run a small built-in model",
 }
-
-FAILED, INTERRUPTED, PIPE_CLOSED = 1, 130, 141
-
-
-class CommandError(Exception):
-    """A problem that the user can put right. It is shown without a traceback."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -66,7 +62,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return PIPE_CLOSED
     except (OnnxJitError, CommandError, OSError, MemoryError) as error:
-        from onnxjit.cli.terminal import note
-
         note(f"onnxjit {argv[0]}: {error.detail if isinstance(error, OnnxJitError) else error}")
         return FAILED

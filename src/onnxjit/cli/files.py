@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from onnxjit.base.file_replacement import replace
-from onnxjit.cli import CommandError
+from onnxjit.cli.errors import CommandError
 from onnxjit.tools import messages
 from onnxjit.tools.plain import plain
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from onnxjit import InferenceSession, InvalidArgument, NodeArg
-from onnxjit.cli import CommandError, files, literals, terminal
+from onnxjit.cli import files, literals, terminal
+from onnxjit.cli.errors import CommandError
 from onnxjit.tools import samples
 
 

@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import onnxjit
-from onnxjit.cli import CommandError, files, inputs, terminal
+from onnxjit.api.session import model_paths
+from onnxjit.cli import files, inputs, terminal
+from onnxjit.cli.errors import CommandError
 
 
 def positive(text: str) -> int:
@@ -59,9 +61,7 @@ def check_destinations(
     arguments: argparse.Namespace, session: onnxjit.InferenceSession, *paths: str | None
 ) -> None:
     """Call this before the work starts, with every file that the command will write."""
-    from onnxjit.api import loading  # It loads LLVM, which `--help` need not wait for.
-
-    files.check_destinations(paths, [*loading.model_paths(session), *inputs.paths(arguments)])
+    files.check_destinations(paths, [*model_paths(session), *inputs.paths(arguments)])
 
 
 def run_by_name(session: Any, feed: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from typing import Any
 
 from onnxjit import compat
 from onnxjit.api import hub
-from onnxjit.cli import CommandError, models
+from onnxjit.cli import models
+from onnxjit.cli.errors import CommandError
 
 NAMES = ("onnxruntime",)
 _FATAL = 4

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from onnxjit.serve.errors import ConfigError
 from onnxjit.serve.sessions_api.prepare import Entry, entry_for_file, parse_entries
-from onnxjit.serve.transport.sites import read_hosts, read_origins
+from onnxjit.serve.transport.sites import Sites, read_hosts, read_origins
 
 _PREFIX = "ONNX_SERVER_"
 _LISTENERS = ("tcp_port", "http_port", "https_port", "grpc_port")
@@ -92,6 +92,10 @@ class Config:
     access_log_file: str = _flag("", str, f"likewise for the access log; {os.devnull} is off")
 
     warnings: tuple[str, ...] = ()  # About the flags themselves, for the log once it is open.
+
+    def sites(self) -> Sites:
+        has_key = bool(self.api_key)
+        return Sites(self.host, self.allowed_hosts, self.allowed_origins, has_key=has_key)
 
 
 _FLAGS = {each.name: each for each in dataclasses.fields(Config) if each.metadata}

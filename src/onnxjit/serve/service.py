@@ -20,7 +20,6 @@ from onnxjit.serve.models.store import Store
 from onnxjit.serve.observability.logs import Logs
 from onnxjit.serve.observability.metrics import Metrics
 from onnxjit.serve.transport.promises import Threads
-from onnxjit.serve.transport.sites import Sites
 
 T = TypeVar("T")
 
@@ -31,7 +30,7 @@ SMALL_BYTES = 32 << 10
 class Service:
     def __init__(self, config: Config, logs: Logs) -> None:
         self.config, self.logs = config, logs
-        self.sites = Sites(config)
+        self.sites = config.sites()
         self.store = store = Store(config)
         self.metrics = Metrics(lambda: list(store.models.values()))
         self.scheduler = scheduler = Scheduler(config, self.metrics, lambda: store.models.values())

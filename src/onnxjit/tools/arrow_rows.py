@@ -10,8 +10,11 @@ from onnxjit.base.dtypes import STRING, Array, DType, Kind
 from onnxjit.base.errors import Fail, InvalidArgument
 from onnxjit.tools.scoring import MISSING, Columns, narrowed
 
+__all__ = ["ArrowRows", "import_arrow", "to_record_batch"]
+
 
 def import_arrow() -> Any:
+    """Return `pyarrow`, with its Parquet module. Raises `Fail` if it is not installed."""
     try:
         importlib.import_module("pyarrow.parquet")
     except ImportError:
@@ -20,12 +23,15 @@ def import_arrow() -> Any:
 
 
 def to_record_batch(columns: Columns) -> Any:
+    """The columns as one Arrow `RecordBatch`."""
     arrow = import_arrow()
     return arrow.record_batch([arrow.array(values) for values in columns.values()], list(columns))
 
 
 @dataclass
 class ArrowRows:
+    """Rows of a table for a `Scorer`. With `allow_missing`, a null among floats is NaN."""
+
     batch: Any  # A `RecordBatch`.
     allow_missing: bool
     first: int | None = None  # The number of the first row, where the table has an order.

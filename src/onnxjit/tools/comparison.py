@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,8 @@ import numpy as np
 
 from onnxjit.base.dtypes import Array
 from onnxjit.tools.plain import plain
+
+__all__ = ["TOLERANCE", "Difference", "compare", "worst"]
 
 TOLERANCE = 1e-4
 # One rounding of a 16-bit float is already more than the usual tolerance.
@@ -32,6 +34,8 @@ _LINE_SLACK = 16
 
 @dataclass(frozen=True)
 class Difference:
+    """How far a value is from the expected one."""
+
     error: float  # The largest, as a share of its element's scale.
     problem: str | None = None  # None where the values agree within the tolerance.
 
@@ -52,13 +56,17 @@ def compare(
         if len(got) != len(expected):
             return Difference(np.inf, f"it has {len(got)} elements, not {len(expected)}")
         triples = zip(got, expected, noise or [None] * len(got), strict=True)
-        parts = (compare(ours, theirs, tolerance, moves) for ours, theirs, moves in triples)
-        return max(parts, key=lambda each: (bool(each.problem), each.error), default=Difference(0))
+        return worst(compare(ours, theirs, tolerance, moves) for ours, theirs, moves in triples)
     if isinstance(got, np.ndarray) and expected is not None:
         return _compare_tensors(got, expected, tolerance, noise)
     if got is None and expected is None:
         return Difference(0)
     return Difference(np.inf, f"it is a {type(got).__name__}, not a {type(expected).__name__}")
+
+
+def worst(differences: Iterable[Difference]) -> Difference:
+    """The largest of those that have a problem, or else of all."""
+    return max(differences, key=lambda x: (bool(x.problem), x.error), default=Difference(0))
 
 
 def _compare_tensors(
@@ -86,12 +94,12 @@ def _compare_tensors(
         errors[np.isnan(got) & np.isnan(expected)] = 0
     if (largest := float(errors.max(initial=0))) <= tolerance:
         return Difference(largest)
-    worst = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
-    values = [f"{x[worst]:.7g}" if is_inexact else repr(x[worst].item()) for x in (got, expected)]
+    index = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
+    values = [f"{x[index]:.7g}" if is_inexact else repr(x[index].item()) for x in (got, expected)]
     return Difference(
         largest,
         f"{np.count_nonzero(errors > tolerance):,} of {errors.size:,} elements differ; "
-        f"at {list(worst)} it is {values[0]}, not {values[1]}",
+        f"at {list(index)} it is {values[0]}, not {values[1]}",
     )
 
 

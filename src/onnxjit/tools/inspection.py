@@ -19,6 +19,8 @@ from onnxjit.frontend.load.storage import Storage
 from onnxjit.frontend.load.tensors import TensorReader
 from onnxjit.tools import samples
 
+__all__ = ["count_weight_bytes", "describe", "list_tensors"]
+
 _LISTED_WEIGHTS = 5
 _USUAL_REASON = "data sets its size, or it works on strings, containers or a random seed"
 
@@ -39,6 +41,7 @@ def list_tensors(model: str) -> dict[str, str]:
 
 
 def count_weight_bytes(model: str) -> int:
+    """The size of the model's weights, external data included."""
     with _opened(model) as storage:
         return sum(weight.bytes for weight in summary.list_weights(loader.parse(storage)))
 

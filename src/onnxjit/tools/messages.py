@@ -6,6 +6,8 @@ from onnxjit.base.dtypes import Array
 from onnxjit.base.errors import OnnxJitError
 from onnxjit.frontend.load.storage import Storage
 
+__all__ = ["read_tensor", "serialize_tensor"]
+
 
 def read_tensor(path: str) -> tuple[str, Array]:
     """Return the tensor's name, which may be empty, and its values."""
@@ -19,6 +21,7 @@ def read_tensor(path: str) -> tuple[str, Array]:
 
 
 def serialize_tensor(name: str, array: Array) -> bytes:
+    """The contents of a .pb file that holds `array` under `name`."""
     from onnxjit.frontend.load import writer
 
     return writer.serialize_tensor(name, array)

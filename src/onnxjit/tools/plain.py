@@ -6,6 +6,8 @@ import numpy as np
 
 from onnxjit.base.dtypes import Array
 
+__all__ = ["plain"]
+
 
 def plain(array: Array) -> Array:
     """The same values, in a type that NumPy saves without pickles or extensions."""

@@ -11,6 +11,8 @@ from onnxjit.base import dtypes
 from onnxjit.base.errors import InvalidArgument
 from onnxjit.base.signature import ValueType
 
+__all__ = ["sample", "sample_shape"]
+
 
 def sample_shape(declared: ValueType, sizes: Mapping[str, int]) -> list[int]:
     """Named dimensions take their `sizes`, and the other free ones are 1."""

@@ -15,6 +15,8 @@ from onnxjit.base.dtypes import STRING, Array, DType
 from onnxjit.base.errors import InvalidArgument
 from onnxjit.tools.plain import plain
 
+__all__ = ["MISSING", "Columns", "RecordBatch", "Scorer", "narrowed"]
+
 # By name, each a NumPy or Arrow array.
 Columns = dict[str, Any]
 

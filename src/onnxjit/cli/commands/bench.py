@@ -13,20 +13,20 @@ from __future__ import annotations
 
 import argparse
 import tempfile
-import threading
 import time
 from array import array
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from onnxjit.api import hub
-from onnxjit.cli import FAILED, files, inputs, models, peers, sensitivity, start_up, terminal
+from onnxjit.cli import files, inputs, models, peers, terminal
+from onnxjit.cli.errors import FAILED
 from onnxjit.cli.terminal import format_bytes, format_seconds
-from onnxjit.tools import machine
+from onnxjit.runtime.thread_pool import available_cores
+from onnxjit.tools import sensitivity, start_up, timing
 
 _OURS = "onnxjit"
 _ROUNDS = 5
@@ -49,7 +49,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    arguments.threads = arguments.threads or machine.available_cores()
+    arguments.threads = arguments.threads or available_cores()
     sessions = {_OURS: models.load(arguments)}
     feed = inputs.read_feed(arguments, sessions[_OURS])
     outputs, problems = models.run_by_name(sessions[_OURS], feed), {}
@@ -86,16 +86,21 @@ def _time_calls(
     callers: int,
     update: Callable[[str], None],
 ) -> dict[str, dict[str, Any]]:
+    def turn(call: Callable[[], Any]) -> tuple[array[float], float]:
+        time.sleep(_PAUSE_SECONDS if len(calls) > 1 else 0)
+        call()
+        start = time.perf_counter()
+        durations = timing.time_calls(call, seconds / _ROUNDS, callers=callers)
+        return durations, time.perf_counter() - start
+
     latencies = {name: array("d") for name in calls}
     elapsed = dict.fromkeys(calls, 0.0)
-    for number in range(_ROUNDS):
-        update(f"round {number + 1} of {_ROUNDS}")
-        for name, call in calls.items():
-            time.sleep(_PAUSE_SECONDS * (len(calls) > 1))
-            call()
-            start = time.perf_counter()
-            latencies[name] += _call_together(call, start + seconds / _ROUNDS, callers)
-            elapsed[name] += time.perf_counter() - start
+    turns = {name: partial(turn, call) for name, call in calls.items()}
+    for number, results in enumerate(timing.take_turns(turns, _ROUNDS), 1):
+        update(f"{number} of {_ROUNDS} rounds")
+        for name, (durations, turn_seconds) in results.items():
+            latencies[name] += durations
+            elapsed[name] += turn_seconds
     return {
         name: {
             "calls": len(times),
@@ -104,27 +109,6 @@ def _time_calls(
         }
         for name, times in latencies.items()
     }
-
-
-def _call_together(call: Callable[[], Any], deadline: float, callers: int) -> array[float]:
-    """The duration of each call. This thread is one of the callers, so that Ctrl-C reaches it."""
-    stopped = threading.Event()
-
-    def repeat() -> array[float]:
-        durations = array("d")
-        while not durations or (time.perf_counter() < deadline and not stopped.is_set()):
-            start = time.perf_counter()
-            call()
-            durations.append(time.perf_counter() - start)
-        return durations
-
-    with ThreadPoolExecutor(callers) as pool:
-        others = [pool.submit(repeat) for _ in range(callers - 1)]
-        try:
-            own = repeat()
-        finally:
-            stopped.set()
-        return sum((other.result() for other in others), own)
 
 
 def _time_starts(name: str, arguments: argparse.Namespace, feed: Mapping[str, Any]) -> Any:

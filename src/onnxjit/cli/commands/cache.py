@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import argparse
 import json
-from datetime import datetime
-from typing import Any
 
-from onnxjit.cli import CommandError, terminal
-from onnxjit.tools.machine import DIRECTORY, LIMIT, Cache
+from onnxjit.cli import terminal
+from onnxjit.cli.errors import CommandError
+from onnxjit.tools import disk_cache
 
 _LISTED = 10
 
@@ -22,33 +21,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
-def open_cache() -> Cache:
-    cache = Cache.from_environment()
-    if cache is None:
-        raise CommandError(f"the cache is turned off: see {DIRECTORY} and {LIMIT}")
-    return cache
-
-
 def execute(arguments: argparse.Namespace) -> int:
-    cache = open_cache()
     if arguments.action == "clear":
-        cache.clear()
-    entries = cache.usage()
-    size = sum(each.size for each in entries)
-    recent: list[dict[str, Any]] = [
-        {
-            "key": each.folder.name,
-            "bytes": each.size,
-            "last_use": datetime.fromtimestamp(each.last_use).isoformat(" ", "seconds"),
-        }
-        for each in entries[:_LISTED]
-    ]
+        disk_cache.clear()
+    cache = disk_cache.describe()
+    folder, limit, entries = cache["folder"], cache["limit"], cache["entries"]
+    size, recent = sum(each["bytes"] for each in entries), entries[:_LISTED]
     if arguments.json:
-        summary = {"entries": len(entries), "bytes": size, "limit": cache.limit, "recent": recent}
-        print(json.dumps({"folder": str(cache.root), **summary}))
+        summary = {"entries": len(entries), "bytes": size, "limit": limit, "recent": recent}
+        print(json.dumps({"folder": folder, **summary}))
     else:
-        usage = f"{size / 1e6:,.1f} of {cache.limit / 1e6:,.0f} MB"
-        print(f"{cache.root}: {len(entries)} entr{'y' if len(entries) == 1 else 'ies'}, {usage}")
+        usage = f"{size / 1e6:,.1f} of {limit / 1e6:,.0f} MB"
+        print(f"{folder}: {len(entries)} {'entry' if len(entries) == 1 else 'entries'}, {usage}")
         rows = [(x["last_use"], terminal.format_bytes(x["bytes"]), x["key"]) for x in recent]
         terminal.show_table(rows, "<>", indent=2)
     if arguments.action == "clear" and entries:

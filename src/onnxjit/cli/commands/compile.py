@@ -11,9 +11,11 @@ from __future__ import annotations
 
 import argparse
 import json
+from pathlib import Path
 
-from onnxjit.cli import CommandError, inputs, models, terminal
-from onnxjit.cli.commands.cache import open_cache
+from onnxjit.cli import inputs, models, terminal
+from onnxjit.cli.errors import CommandError
+from onnxjit.tools import disk_cache
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    cache = open_cache()
+    root = disk_cache.describe()["folder"]  # Fails before any work if the cache is off.
     session = models.load(arguments)
     if arguments.input or arguments.random or arguments.shape:
         arguments.random |= bool(arguments.shape)
@@ -31,9 +33,10 @@ def execute(arguments: argparse.Namespace) -> int:
         with terminal.progress("Compiling"):
             models.run_by_name(session, feed)
     if session.cache_key is None:
-        raise CommandError(f"the model cannot be written to the cache in {cache.root}")
-    size = sum(each.size for each in cache.usage() if each.folder.name == session.cache_key)
-    folder, count = str(cache.root / session.cache_key), session.compilation_count
+        raise CommandError(f"the model cannot be written to the cache in {root}")
+    entries = disk_cache.describe()["entries"]
+    size = sum(each["bytes"] for each in entries if each["key"] == session.cache_key)
+    folder, count = str(Path(root, session.cache_key)), session.compilation_count
     if arguments.json:
         print(json.dumps({"entry": folder, "bytes": size, "compilations": count}))
     else:

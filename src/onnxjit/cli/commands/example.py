@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import argparse
 import time
-import timeit
+from functools import partial
 
 import numpy as np
 
 import onnxjit
-from onnxjit.cli import FAILED, files, terminal
+from onnxjit.cli import files, terminal
+from onnxjit.cli.errors import FAILED
+from onnxjit.tools import timing
 from onnxjit.tools.example import Example
 
 _TOLERANCE = 1e-5
@@ -40,7 +42,7 @@ def execute(arguments: argparse.Namespace) -> int:
         feed = {"features": random.standard_normal((batch, 64), np.float32)}
         [probabilities] = session.run(None, feed)
         errors.append(np.abs(probabilities - example.expected(feed["features"])).max())
-        seconds = timeit.timeit(lambda: session.run(None, feed), number=_CALLS) / _CALLS
+        seconds = timing.mean_time(partial(session.run, None, feed), _CALLS)
         terminal.show(
             f"batch {batch:3}: {terminal.format_seconds(seconds)} a call, "
             f"differs from NumPy by at most {errors[-1]:.1e}"

@@ -16,7 +16,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from onnxjit.cli import FAILED, files, models, terminal
+from onnxjit.cli import files, models, terminal
+from onnxjit.cli.errors import FAILED
 from onnxjit.cli.terminal import format_bytes
 
 

@@ -11,15 +11,13 @@ examples:
 from __future__ import annotations
 
 import argparse
-import statistics
-from collections import Counter, defaultdict
-from collections.abc import Sequence
 from typing import Any
 
-from onnxjit.api.profiling import Event, chrome_trace, split_origin
+from onnxjit.api.profiling import chrome_trace
 from onnxjit.cli import files, inputs, models, profile_page, terminal
 from onnxjit.cli.terminal import format_seconds
-from onnxjit.tools import machine
+from onnxjit.runtime.thread_pool import available_cores
+from onnxjit.tools import profiles
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,21 +32,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    threads = arguments.threads or machine.available_cores()
+    threads = arguments.threads or available_cores()
     session = models.load(arguments, enable_profiling=True)
     models.check_destinations(arguments, session, arguments.html, arguments.trace)
     feed = inputs.read_feed(arguments, session)
-    models.run_by_name(session, feed)  # This run may compile.
-    skipped = len(session.get_profile())
+    models.run_by_name(session, feed)  # This run may compile, or refuse the feed.
     with terminal.progress("Profiling") as update:
-        peak = machine.float32_peak(threads)
-        for number in range(arguments.runs):
-            update(f"run {number + 1} of {arguments.runs}")
-            session.run(None, feed)
-        # Other work on the machine can only lower a measurement.
-        peak = max(peak, machine.float32_peak(threads))
-    events = session.get_profile()[skipped:]
-    report = {"model": arguments.model, "threads": threads, **summarize(events, peak)}
+        events, peak = profiles.record(session, feed, arguments.runs, threads, update)
+    report = {"model": arguments.model, "threads": threads, **profiles.summarize(events, peak)}
     if arguments.trace:
         with files.replacing(arguments.trace) as draft:
             draft.write_text(files.to_json(chrome_trace(events)), encoding="utf-8")
@@ -60,43 +51,6 @@ def execute(arguments: argparse.Namespace) -> int:
     else:
         _show(report, arguments.top)
     return 0
-
-
-def summarize(events: Sequence[Event], peak: float) -> dict[str, Any]:
-    """List the kernels in the order of their first launch, each with its median time in a run."""
-    runs: list[int] = []
-    durations: dict[tuple[Any, ...], Counter[int]] = defaultdict(Counter)
-    operations: Counter[tuple[Any, ...]] = Counter()
-    for event in events:
-        if event.kind == "run":  # It is recorded when it ends.
-            runs.append(event.duration)
-        else:
-            key = event.kind, event.title, event.origins, event.step
-            durations[key][len(runs)] += event.duration
-            operations[key] += event.operations
-    seconds = {key: statistics.median(each.values()) / 1e9 for key, each in durations.items()}
-    total = sum(seconds.values()) or 1
-    kernels = []
-    for key, time in seconds.items():
-        kind, title, origins, _ = key
-        rate = operations[key] / len(durations[key]) / time if operations[key] and time else None
-        nodes = [dict(zip(("name", "operator"), split_origin(x), strict=True)) for x in origins]
-        kernels.append(
-            {
-                "kind": kind,
-                "title": split_origin(title)[0],
-                "nodes": nodes,
-                "seconds": time,
-                "share_of_time": time / total,
-                "share_of_peak": rate and rate / peak,
-            }
-        )
-    return {
-        "runs": len(runs),
-        "run_seconds": statistics.median(runs or [0]) / 1e9,
-        "peak_operations_per_second": peak,
-        "kernels": kernels,
-    }
 
 
 def _show(report: dict[str, Any], top: int) -> None:

@@ -21,8 +21,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.cli import FAILED, CommandError, files, inputs, models, peers, sensitivity, terminal
-from onnxjit.tools import comparison
+from onnxjit.cli import files, inputs, models, peers, terminal
+from onnxjit.cli.errors import FAILED, CommandError
+from onnxjit.tools import comparison, sensitivity
 from onnxjit.tools.plain import plain
 
 
@@ -71,7 +72,7 @@ class _Verification:
         return inspection.list_tensors(self._arguments.model)
 
     @cached_property
-    def _run_exposed(self) -> sensitivity.Run:
+    def _run_exposed(self) -> sensitivity.RunModel:
         session = models.load(self._arguments, extra_outputs=list(self._nodes))
         return partial(models.run_by_name, session)
 
@@ -101,7 +102,7 @@ class _Verification:
                     f"{path} must name tensors of the model, such as {list(self._outputs)}, and "
                     f"has {unknown}"
                 )
-            run: sensitivity.Run = self._run  # Saved results cannot be run again.
+            run: sensitivity.RunModel = self._run  # Saved results cannot be run again.
         else:
             run = peers.Peer(self._arguments.model, self._arguments.threads).run_by_name
             expected = run(self._feed)
@@ -127,7 +128,7 @@ class _Verification:
             return peers.Peer(path, self._arguments.threads)
 
     def _differences(
-        self, got: Mapping[str, Any], expected: Mapping[str, Any], run: sensitivity.Run
+        self, got: Mapping[str, Any], expected: Mapping[str, Any], run: sensitivity.RunModel
     ) -> list[dict[str, Any]]:
         found = sensitivity.differences(got, expected, run, self._feed, self._arguments.tolerance)
         return [{"name": x, "node": self._nodes.get(x), **vars(found[x])} for x in found]

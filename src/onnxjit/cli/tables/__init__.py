@@ -10,7 +10,8 @@ from typing import Any
 
 from onnxjit import InferenceSession, InvalidArgument
 from onnxjit.base.dtypes import STRING
-from onnxjit.cli import CommandError, files, models, terminal
+from onnxjit.cli import files, models, terminal
+from onnxjit.cli.errors import CommandError
 from onnxjit.cli.tables import writers
 from onnxjit.cli.tables.delimited import DelimitedTable
 from onnxjit.cli.tables.parquet import ParquetTable

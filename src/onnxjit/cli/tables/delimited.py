@@ -15,7 +15,8 @@ import numpy as np
 
 from onnxjit import InvalidArgument
 from onnxjit.base.dtypes import STRING, Array, DType, Kind
-from onnxjit.cli import CommandError, scalars
+from onnxjit.cli import scalars
+from onnxjit.cli.errors import CommandError
 from onnxjit.cli.tables.records import CsvRecord, Records
 from onnxjit.tools.scoring import MISSING, narrowed
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from onnxjit.cli import CommandError
+from onnxjit.cli.errors import CommandError
 from onnxjit.tools.arrow_rows import ArrowRows, import_arrow
 
 _READ_BYTES = 1 << 20

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from onnxjit.cli import CommandError
+from onnxjit.cli.errors import CommandError
 
 # A row's number in a spreadsheet, and its cells. An empty line has none.
 CsvRecord = tuple[int, list[str]]

@@ -12,7 +12,8 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from onnxjit.cli import CommandError, files
+from onnxjit.cli import files
+from onnxjit.cli.errors import CommandError
 from onnxjit.cli.scalars import NUMBER
 from onnxjit.tools.arrow_rows import import_arrow, to_record_batch
 from onnxjit.tools.scoring import Columns

@@ -9,15 +9,11 @@ from __future__ import annotations
 import ipaddress
 import re
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 from onnxjit.serve.errors import BadRequest, Forbidden, brief
-
-if TYPE_CHECKING:
-    from onnxjit.serve.config import Config
 
 _AUTHORITY = re.compile(r"(\[[\w:.%-]+\]|[\w.~%!$&'()*+;=-]+)(?::\d*)?", re.ASCII)
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
@@ -28,12 +24,22 @@ _LOCAL_NAMES = ("*.local", "*.svc", "*.home.arpa")
 
 
 class Sites:
-    def __init__(self, config: Config) -> None:
-        self._is_on_network = not _is_loopback(config.host)
-        self._names = [*config.allowed_hosts, *_OWN_NAMES, *_LOCAL_NAMES * self._is_on_network]
-        self._names += [config.host.lower(), socket.gethostname().lower()]
-        self._origins = config.allowed_origins
-        self._has_list, self._has_key = bool(config.allowed_hosts), bool(config.api_key)
+    """Judges the `Host` and `Origin` of requests to a server that listens on `host`."""
+
+    def __init__(
+        self,
+        host: str,
+        allowed_hosts: Sequence[str],
+        allowed_origins: Sequence[str],
+        *,
+        has_key: bool,
+    ) -> None:
+        self._is_on_network = not _is_loopback(host)
+        self._names = [*allowed_hosts, *_OWN_NAMES, host.lower(), socket.gethostname().lower()]
+        if self._is_on_network:
+            self._names += _LOCAL_NAMES
+        self._origins = allowed_origins
+        self._has_list, self._has_key = bool(allowed_hosts), has_key
         self._is_ours = lru_cache(256)(self._matches)
 
     def check(self, headers: Mapping[bytes, bytes], *, is_tls: bool) -> None:

@@ -10,8 +10,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from onnxjit.cli import CommandError
-from onnxjit.tools.machine import DIRECTORY
+from onnxjit.base.errors import Fail
+from onnxjit.engine.cache.store import DIRECTORY
+
+__all__ = ["measure"]
 
 # With -P the script's neighbours do not hide the standard modules of the same names.
 _PROBE = [sys.executable, "-P", str(Path(__file__).with_name("start_up_probe.py"))]
@@ -25,7 +27,11 @@ def measure(
     cache: str,
     idle_seconds: float = 0,
 ) -> dict[str, Any]:
-    """Return "seconds" and "peak_bytes". With `idle_seconds`, also the "idle_cores" afterwards."""
+    """Start the module `runtime` with these `SessionOptions` fields and the disk cache `cache`.
+
+    Returns "seconds" and "peak_bytes". With `idle_seconds`, it also returns "idle_cores": the
+    processor time that the process uses in each second after its answer.
+    """
     done = subprocess.run(
         _PROBE,
         input=pickle.dumps((runtime, model, options, feed, idle_seconds)),
@@ -33,5 +39,5 @@ def measure(
         env={"ORT_DISABLE_TELEMETRY": "1", **os.environ, DIRECTORY: cache},
     )
     if done.returncode:
-        raise CommandError(f"{runtime} failed to start: {done.stderr.decode(errors='replace')}")
+        raise Fail(f"{runtime} failed to start: {done.stderr.decode(errors='replace')}")
     return pickle.loads(done.stdout)

@@ -4,9 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from onnxjit.cli import CommandError
-from onnxjit.cli.sensitivity import differences
 from onnxjit.tools.comparison import compare
+from onnxjit.tools.sensitivity import differences
 
 
 def normal(*shape, seed=0):
@@ -116,7 +115,7 @@ def test_a_large_input_without_weight_excuses_nothing():
 
 def refusing(x):
     if x[0] != 3:
-        raise CommandError("a size must be whole")
+        raise ValueError("a size must be whole")
     return x
 
 

@@ -6,20 +6,19 @@ A result whose terms cancel is no more exact than they are, and only the model c
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from onnxjit import OnnxJitError
 from onnxjit.base import dtypes
-from onnxjit.cli import CommandError
 from onnxjit.tools import comparison
 from onnxjit.tools.plain import plain
 
-Values = Mapping[str, Any]
-Run = Callable[[Values], Values]
+__all__ = ["RunModel", "differences"]
+
+NamedValues = Mapping[str, Any]
+RunModel = Callable[[NamedValues], NamedValues]
 
 # The changes of a result's terms may cancel by chance, but not in every trial.
 _ROUNDS, _TRIALS = 3, 4
@@ -28,10 +27,10 @@ _NUDGE, _NARROW_NUDGE = 100, 2
 
 
 def differences(
-    got: Values,
-    expected: Values,
-    run: Run,
-    feed: Values,
+    got: NamedValues,
+    expected: NamedValues,
+    run: RunModel,
+    feed: NamedValues,
     tolerance: float | None = None,
 ) -> dict[str, comparison.Difference]:
     """Compare the values that both have. Where they differ, `run` shows what rounding explains."""
@@ -42,7 +41,7 @@ def differences(
     if not doubted or not any(map(_is_float, feed.values())):
         return found
 
-    def results(inputs: Values) -> list[Any]:
+    def results(inputs: NamedValues) -> list[Any]:
         outputs = run(inputs)
         return [outputs[name] for name in doubted]
 
@@ -50,8 +49,12 @@ def differences(
     random = np.random.default_rng(0)
     for _ in range(_ROUNDS):
         for _ in range(_TRIALS):
-            with suppress(CommandError, OnnxJitError):  # A float may be a size or an index.
-                noises = _widened(noises, middle, *map(results, _nudged(feed, random)))
+            feeds = _nudged(feed, random)
+            try:
+                up, down = map(results, feeds)
+            except Exception:  # A float may be a size or an index. Runtimes share no error class.
+                continue
+            noises = _widened(noises, middle, up, down)
         for name, noise in zip(doubted, noises, strict=True):
             if found[name].problem:
                 found[name] = comparison.compare(got[name], expected[name], tolerance, noise)
@@ -64,7 +67,7 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, np.ndarray) and dtypes.from_numpy(value.dtype).is_float
 
 
-def _nudged(feed: Values, random: np.random.Generator) -> tuple[Values, Values]:
+def _nudged(feed: NamedValues, random: np.random.Generator) -> tuple[NamedValues, NamedValues]:
     """Two feeds, in which each float has changed by the same small share in opposite senses."""
     up, down = dict(feed), dict(feed)
     for name, value in feed.items():
