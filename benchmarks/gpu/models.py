@@ -93,16 +93,16 @@ class Graph(_Operations):
     def normalize(self, x, width):
         return self.apply("LayerNormalization", x, *(self.weights([width], n) for n in (1, width)))
 
-    def attention(self, query, key, value, heads, depth):
+    def attention(self, query, key, value, heads, head_dim):
         def split(x, order):
-            x = self.apply("Reshape", x, self._constant(np.int64([0, 0, heads, depth])))
+            x = self.apply("Reshape", x, self._constant(np.int64([0, 0, heads, head_dim])))
             return self.apply("Transpose", x, perm=order)
 
         scores = self.apply("MatMul", split(query, [0, 2, 1, 3]), split(key, [0, 2, 3, 1]))
-        scores = self.apply("Div", scores, self._constant(np.array(depth**0.5, np.float32)))
+        scores = self.apply("Div", scores, self._constant(np.array(head_dim**0.5, np.float32)))
         mixed = self.apply("MatMul", self.apply("Softmax", scores), split(value, [0, 2, 1, 3]))
         mixed = self.apply("Transpose", mixed, perm=[0, 2, 1, 3])
-        return self.apply("Reshape", mixed, self._constant(np.int64([0, 0, heads * depth])))
+        return self.apply("Reshape", mixed, self._constant(np.int64([0, 0, heads * head_dim])))
 
     def convolve(self, x, channels, features, side, stride):
         shapes = [features, channels, side, side], [features]
@@ -162,9 +162,9 @@ class Torch(_Operations):
         scale, bias = (self.weights([width], n) for n in (1, width))
         return self._step(self._functional.layer_norm, x, (width,), scale, bias)
 
-    def attention(self, query, key, value, heads, depth):
+    def attention(self, query, key, value, heads, head_dim):
         def attend(*operands):
-            split = (x.unflatten(-1, (heads, depth)).transpose(1, 2) for x in operands)
+            split = (x.unflatten(-1, (heads, head_dim)).transpose(1, 2) for x in operands)
             return self._functional.scaled_dot_product_attention(*split).transpose(1, 2).flatten(2)
 
         return self._step(attend, query, key, value)

@@ -1,4 +1,4 @@
-"""Products, convolutions, pools, normalizations, sampling, transforms and recurrent layers."""
+"""GEMMs, convolutions, pools, normalizations, sampling, transforms and recurrent layers."""
 
 import numpy as np
 

@@ -24,15 +24,15 @@ def model_of(nodes, weights, width=WIDTH) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
 
 
-def _sequence(steps, weights) -> Built:
-    """Each step is an operator, its NumPy twin, and the name of a weight or None."""
+def _sequence(operations, weights) -> Built:
+    """Each operation is an operator, its NumPy twin, and the name of a weight or None."""
     nodes = [
         helper.make_node(operator, [f"v{n}", *filter(None, [weight])], [f"v{n + 1}"])
-        for n, (operator, _, weight) in enumerate(steps)
+        for n, (operator, _, weight) in enumerate(operations)
     ]
 
     def compute(x):
-        for _, function, weight in steps:
+        for _, function, weight in operations:
             x = function(x, weights[weight]) if weight else function(x)
         return x
 
@@ -40,13 +40,17 @@ def _sequence(steps, weights) -> Built:
 
 
 def layers(count: int, seed: int = 0) -> Built:
-    """A deep network: products, biases and activations, each with weights of its own."""
-    random, steps, weights = np.random.default_rng(seed), [], {}
+    """A deep network: GEMMs, biases and activations, each with weights of its own."""
+    random, operations, weights = np.random.default_rng(seed), [], {}
     for n in range(count // 3):
         weights[f"w{n}"] = random.standard_normal((WIDTH, WIDTH), np.float32) / WIDTH
         weights[f"b{n}"] = random.standard_normal(WIDTH, np.float32)
-        steps += [("MatMul", np.matmul, f"w{n}"), ("Add", np.add, f"b{n}"), ("Tanh", np.tanh, None)]
-    return _sequence(steps, weights)
+        operations += [
+            ("MatMul", np.matmul, f"w{n}"),
+            ("Add", np.add, f"b{n}"),
+            ("Tanh", np.tanh, None),
+        ]
+    return _sequence(operations, weights)
 
 
 def chain(count: int, seed: int = 0) -> Built:

@@ -16,7 +16,7 @@ from tests.support import assert_close, parse
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = RANDOM.standard_normal((64, 64), np.float32)
-# Attention, a size that depends on data, and a step in Python.
+# Attention, a size that depends on data, and a node that runs in Python.
 GRAPH = """g (float[batch, length, 64] x) => (float[] y, int64[] z) {
     q = MatMul(x, w) k = Transpose<perm = [0, 2, 1]>(x) s = MatMul(q, k) p = Softmax(s)
     y = MatMul(p, x) top = ReduceMax<keepdims = 0>(x, last) r = Relu(top)

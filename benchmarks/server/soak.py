@@ -31,10 +31,10 @@ MAX_GROWTH_MIB = 10
 MIB = 1 << 20
 
 
-def tiny_case(chance):
+def tiny_case(generator):
     """A feed for x * y + z whose result is exact, and that result."""
-    rows = chance.choice([1, 1, 2, 3, 8, 50, 20_000] if chance.random() < 0.1 else [1, 2, 3])
-    numbers = np.random.default_rng(chance.getrandbits(64)).integers(0, 4000, (3, rows, 1))
+    rows = generator.choice([1, 1, 2, 3, 8, 50, 20_000] if generator.random() < 0.1 else [1, 2, 3])
+    numbers = np.random.default_rng(generator.getrandbits(64)).integers(0, 4000, (3, rows, 1))
     x, y, z = numbers.astype("f")
     return {"x": x, "y": y, "z": z}, x * y + z
 
@@ -43,50 +43,50 @@ def post(session, body):
     return http_request("POST", f"/api/sessions/{session}", body)
 
 
-def pipelined(server, chance):
+def pipelined(server, generator):
     with server.connect() as wire:
         while True:
-            cases = [tiny_case(chance) for _ in range(chance.randint(1, 4))]
+            cases = [tiny_case(generator) for _ in range(generator.randint(1, 4))]
             wire.send(b"".join(post("tiny/1", drivers.as_json(feed)) for feed, _ in cases))
             for _, expected in cases:
                 assert wire.read_http().json == {"output": expected.tolist()}
             yield len(cases)
 
 
-def tcp(server, chance):
+def tcp(server, generator):
     with server.connect("tcp") as wire:
         while True:
-            feed, expected = tiny_case(chance)
+            feed, expected = tiny_case(generator)
             request = {"model": "tiny", "version": "1", "data": drivers.as_json(feed)}
             assert wire.exchange(EXECUTE, request).json == {"output": expected.tolist()}
             yield 1
 
 
-def binary(server, chance):
+def binary(server, generator):
     while True:
-        feed, expected = tiny_case(chance)
+        feed, expected = tiny_case(generator)
         request = http_request("POST", "/v2/models/tiny/infer", *drivers.binary_request(feed))
         with server.connect() as wire:
             assert wire.send(request).read_http().body.endswith(b"}" + expected.tobytes())
         yield 1
 
 
-def over_grpc(server, chance):
+def over_grpc(server, generator):
     with grpc.insecure_channel(server.address("grpc")) as channel:
         stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
         while True:
-            feed, expected = tiny_case(chance)
+            feed, expected = tiny_case(generator)
             reply = stub.ModelInfer(drivers.grpc_request("tiny", feed))
             assert reply.raw_output_contents == [expected.tobytes()]
             yield 1
 
 
-def bad_neighbours(server, chance):
+def bad_neighbours(server, generator):
     """Bursts that merge into one run, in which some indices are out of range."""
     with contextlib.ExitStack() as stack:
         wires = [stack.enter_context(server.connect()) for _ in range(6)]
         while True:
-            indices = [chance.randrange(1200) for _ in wires]
+            indices = [generator.randrange(1200) for _ in wires]
             for wire, index in zip(wires, indices, strict=True):
                 wire.send(post("external/1", {"i": [index]}))
             for wire, index in zip(wires, indices, strict=True):
@@ -95,20 +95,20 @@ def bad_neighbours(server, chance):
             yield len(wires)
 
 
-def replaced(server, chance):
+def replaced(server, generator):
     with server.connect() as wire:
         while True:
-            x = chance.randrange(1 << 20)
+            x = generator.randrange(1 << 20)
             reply = wire.send(post("scale/1", {"x": [x]})).read_http().json
             assert reply in ({"y": [[2 * x]]}, {"y": [[3 * x]]})
             yield 1
 
 
-def vandal(server, chance):
+def corrupt_requests(server, generator):
     """Corrupt and unfinished requests, and clients that vanish."""
     while True:
-        feed, _ = tiny_case(chance)
-        listener, request = chance.choice(
+        feed, _ = tiny_case(generator)
+        listener, request = generator.choice(
             [
                 ("http", post("tiny/1", drivers.as_json(feed))),
                 (
@@ -125,11 +125,11 @@ def vandal(server, chance):
             ]
         )
         data = bytearray(request)
-        for _ in range(chance.randrange(3)):
-            data[chance.randrange(len(data))] = chance.choice(b'\0\xff[]{}",:-9e \r\n')
+        for _ in range(generator.randrange(3)):
+            data[generator.randrange(len(data))] = generator.choice(b'\0\xff[]{}",:-9e \r\n')
         with server.connect(listener) as wire, contextlib.suppress(OSError):
-            wire.send(data[: chance.choice([None, None, chance.randrange(len(data))])])
-            if chance.random() < 0.5:
+            wire.send(data[: generator.choice([None, None, generator.randrange(len(data))])])
+            if generator.random() < 0.5:
                 wire.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             else:
                 wire.socket.shutdown(socket.SHUT_WR)
@@ -165,7 +165,16 @@ def resident(process):
 
 
 def soak(server, models, seconds, rate):
-    kinds = [pipelined, pipelined, tcp, binary, over_grpc, bad_neighbours, replaced, vandal]
+    kinds = [
+        pipelined,
+        pipelined,
+        tcp,
+        binary,
+        over_grpc,
+        bad_neighbours,
+        replaced,
+        corrupt_requests,
+    ]
     clients = [(kind(server, random.Random(n)), rate / len(kinds)) for n, kind in enumerate(kinds)]
     clients.append((administrator(server, models), 1))
     end, counts, memory = time.monotonic() + seconds, Counter(), []

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 from onnxjit.serve.config import Config
 from onnxjit.serve.service import Service
-from onnxjit.serve.sessions_api.options import Options
+from onnxjit.serve.sessions_api.options import ModelOptions
 from onnxjit.serve.transport.connections import Connections
 from onnxjit.serve.transport.promises import as_future
 from tests.serve.harness import PATIENCE
@@ -71,7 +71,7 @@ def serving(connect):
             model_dir=folder, request_payload_limit=PAYLOAD_LIMIT, model_upload_limit=UPLOAD_LIMIT
         )
         service = Service(config, SimpleNamespace(has_access_log=False))
-        await as_future(service.store.load("tiny", "1", Options(None)))
+        await as_future(service.store.load("tiny", "1", ModelOptions(None)))
         return Connections(service)
 
     async def exchange(random, data):

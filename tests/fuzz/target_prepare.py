@@ -5,7 +5,7 @@ import re
 
 from onnxjit.serve.errors import RequestError
 from onnxjit.serve.models.store import check_names
-from onnxjit.serve.sessions_api.options import Options
+from onnxjit.serve.sessions_api.options import ModelOptions
 from onnxjit.serve.sessions_api.prepare import parse_entries
 from tests.fuzz.mutations import mutate
 
@@ -54,7 +54,7 @@ def check(random):
     for model, version, option in entries:
         check_names(model, version)
         with contextlib.suppress(RequestError):
-            Options(option)
+            ModelOptions(option)
     return "read"
 
 

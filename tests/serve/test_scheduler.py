@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from onnxjit.serve.config import Config
-from onnxjit.serve.models.model import Model
+from onnxjit.serve.models.model import ServedModel
 from onnxjit.serve.models.scheduler import Scheduler
 from onnxjit.serve.observability.metrics import Metrics
-from onnxjit.serve.sessions_api.options import Options
+from onnxjit.serve.sessions_api.options import ModelOptions
 from onnxjit.serve.transport.promises import Threads, as_future
 from tests.serve.harness import PATIENCE
 from tests.serve.models import scaling
@@ -19,7 +19,10 @@ from tests.serve.models import scaling
 
 @pytest.fixture(scope="module")
 def models():
-    return [Model(f"times{n}", "1", scaling(n).SerializeToString(), Options(None)) for n in (2, 3)]
+    return [
+        ServedModel(f"times{n}", "1", scaling(n).SerializeToString(), ModelOptions(None))
+        for n in (2, 3)
+    ]
 
 
 class Bench:

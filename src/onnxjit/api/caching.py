@@ -23,7 +23,7 @@ from onnxjit.frontend.extensions import Extensions
 from onnxjit.frontend.load.graph import Model
 from onnxjit.frontend.load.storage import INLINE, Storage
 
-# These shape no plan.
+# The config entries that affect no plan.
 _IGNORED_ENTRIES = {CACHE_FROM_MEMORY, IN_CHILD, NO_SECOND_COPY}
 _SHARED_MEMORY = "/dev/shm"
 
@@ -31,8 +31,8 @@ _SHARED_MEMORY = "/dev/shm"
 class CachedModel:
     """The entry of one model under one set of options.
 
-    The names of a model's data files are known only from parsing it. So they are kept under a
-    first key, and their contents lead to a second.
+    The names of a model's data files are known only from parsing it. So they are kept in an
+    index entry, and their contents give the key of the entry that holds the plans.
 
     Weights that are not on a disk already may be secret, and any record can reveal them, machine
     code included. So a session that has such weights only reads, unless the user allows more.
@@ -44,10 +44,10 @@ class CachedModel:
         self._disk, self._options = disk, options
         self._digests = {INLINE: storage.digest(INLINE)}
         identity = f"{environment.describe()}{choices}{self._digests[INLINE]}"
-        self._entry = self._first = Entry(disk, identity)
-        self._locations: list[str] = self._first.read_one("files") or []
+        self._entry = self._index_entry = Entry(disk, identity)
+        self._locations: list[str] = self._index_entry.read_one("files") or []
         with ignoring(OnnxJitError):  # Reading the model reports it better.
-            self._follow(storage, self._locations)
+            self._include_data_files(storage, self._locations)
         self._is_writable = _may_write(storage, options)
 
     @staticmethod
@@ -68,10 +68,10 @@ class CachedModel:
     def key(self) -> str:
         return self._entry.key
 
-    def _follow(self, storage: Storage, locations: list[str]) -> None:
+    def _include_data_files(self, storage: Storage, locations: list[str]) -> None:
         if locations:
             self._digests |= {location: storage.digest(location) for location in locations}
-            self._entry = Entry(self._disk, f"{self._first.key}{self._digests!a}")
+            self._entry = Entry(self._disk, f"{self._index_entry.key}{self._digests!a}")
 
     def describes(self, storage: Storage) -> bool:
         return all(storage.digest(name) == known for name, known in self._digests.items())
@@ -79,7 +79,7 @@ class CachedModel:
     def read_head(self) -> tuple[Signature, Outline] | None:
         return self._entry.read_one("head")
 
-    def read_stages(self) -> list[Segment]:
+    def read_segments(self) -> list[Segment]:
         return [*filter(None, map(self._entry.read, self._entry.names("stage")))]
 
     def read_model(self) -> Model | None:
@@ -87,34 +87,34 @@ class CachedModel:
         return self._entry.read_one("model")
 
     def confirm(self, storage: Storage) -> None:
-        """Call this once the model has been read, so that the key names exactly what was."""
+        """Call this after reading the model, so that the key covers just the files it used."""
         self._is_writable = _may_write(storage, self._options)
         if not self._is_writable:
             return
         if storage.locations != self._locations:
-            self._first.write("files", storage.locations)
-        if storage.locations != self._locations or self._entry is self._first:
-            self._follow(storage, storage.locations)
+            self._index_entry.write("files", storage.locations)
+        if storage.locations != self._locations or self._entry is self._index_entry:
+            self._include_data_files(storage, storage.locations)
         storage.check_unchanged()
 
     def write(
-        self, model: Model, signature: Signature, outline: Outline, stages: Iterable[Segment]
+        self, model: Model, signature: Signature, outline: Outline, segments: Iterable[Segment]
     ) -> bool:
         if not (self._is_writable and self._entry.write("model", model)):
             return False
-        for stage in stages:
-            self.write_stage(stage)
+        for segment in segments:
+            self.write_segment(segment)
         # Last, since it is what makes a start warm.
         return self._entry.write("head", (signature, outline))
 
-    def write_stage(self, stage: Segment) -> None:
+    def write_segment(self, segment: Segment) -> None:
         if not self._is_writable:
             return
-        if isinstance(stage, HostCall) and stage.function:
-            if stage.recipe is None:
+        if isinstance(segment, HostCall) and segment.function:
+            if segment.recipe is None:
                 return
-            stage = dataclasses.replace(stage, function=None)
-        self._entry.write("stage", stage)
+            segment = dataclasses.replace(segment, function=None)
+        self._entry.write("stage", segment)
 
 
 def _may_write(storage: Storage, options: SessionOptions) -> bool:

@@ -1,4 +1,4 @@
-"""The config entries that choose a session's workers, and a word about those that do nothing."""
+"""The config entries that choose a session's workers, and a log of those that have no effect."""
 
 from __future__ import annotations
 
@@ -61,8 +61,7 @@ def _read_affinities(text: str, threads: int) -> list[set[int]]:
         raise Unsupported(f"{_AFFINITIES} needs Linux")
     groups = []
     for group in text.split(";"):
-        spans = [re.fullmatch("([0-9]{1,5})(?:-([0-9]{1,5}))?", x) for x in group.split(",")]
-        ranges = [range(int(x[1]) - 1, int(x[2] or x[1])) if x else range(0) for x in spans]
+        ranges = [_read_processors(span) for span in group.split(",")]
         processors = {number for each in ranges for number in each}
         if not all(ranges) or not processors <= set(range(os.cpu_count() or 1)):
             raise InvalidArgument(
@@ -75,3 +74,12 @@ def _read_affinities(text: str, threads: int) -> list[set[int]]:
             f"intra_op_num_threads must be {len(groups) + 1}, not {threads}"
         )
     return groups
+
+
+def _read_processors(span: str) -> range:
+    """The processors of "3" or "3-4", counted from 0. It is empty for any other text."""
+    found = re.fullmatch("([0-9]{1,5})(?:-([0-9]{1,5}))?", span)
+    if found is None:
+        return range(0)
+    first, last = int(found[1]), int(found[2] or found[1])
+    return range(first - 1, last)

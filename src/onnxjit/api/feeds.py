@@ -19,22 +19,24 @@ from onnxjit.runtime.values import Map, in_native_form
 _LITERALS = (list, tuple, int, float, complex, str, bytes, np.generic)
 
 
-class _Form(NamedTuple):
-    """What an array must look like. Nothing fits the form of an input of unknown rank."""
+class _ExpectedArray(NamedTuple):
+    """What an array must look like. Nothing matches for an input of unknown rank."""
 
     name: str
     descriptor: np.dtype[Any] | None
     rank: int
-    pick_fixed: Callable[[Any], object]
-    fixed: object
+    pick_fixed: Callable[[Any], object]  # From a shape, the sizes of the axes that are fixed.
+    fixed: object  # What that must give.
 
     @staticmethod
-    def of(name: str, declared: ValueType) -> _Form:
+    def of(name: str, declared: ValueType) -> _ExpectedArray:
         if declared.kind != "tensor" or declared.dtype is None or declared.shape is None:
-            return _Form(name, None, 0, len, None)
+            return _ExpectedArray(name, None, 0, len, None)
         axes = [axis for axis, size in enumerate(declared.shape) if isinstance(size, int)]
         pick: Callable[[Any], object] = itemgetter(*axes) if axes else len
-        return _Form(name, declared.dtype.numpy, len(declared.shape), pick, pick(declared.shape))
+        return _ExpectedArray(
+            name, declared.dtype.numpy, len(declared.shape), pick, pick(declared.shape)
+        )
 
 
 class FeedReader:
@@ -43,11 +45,11 @@ class FeedReader:
         self._inputs = [value.name for value in signature.inputs]
         self._required = [each.name for each in signature.inputs if each.type.kind != "optional"]
         self._types = {each.name: each.type for each in (*signature.inputs, *signature.overridable)}
-        self._forms = [_Form.of(each.name, each.type) for each in signature.inputs]
+        self._expected = [_ExpectedArray.of(each.name, each.type) for each in signature.inputs]
 
-    def _needs_nothing(self, feed: dict[str, Any]) -> bool:
+    def _is_ready(self, feed: dict[str, Any]) -> bool:
         """Whether each input is an array that is valid and in native form, as most are."""
-        for name, descriptor, rank, pick_fixed, fixed in self._forms:
+        for name, descriptor, rank, pick_fixed, fixed in self._expected:
             x = feed.get(name)
             if type(x) is not np.ndarray or x.dtype is not descriptor or not x.flags.carray:
                 return False
@@ -55,7 +57,7 @@ class FeedReader:
                 return False
             if descriptor is not None and descriptor.hasobject and not _holds_text(x):
                 return False
-        return len(feed) == len(self._forms)
+        return len(feed) == len(self._expected)
 
     def select_fed(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """None counts as not fed, which only an optional input may be."""
@@ -69,7 +71,7 @@ class FeedReader:
         return fed
 
     def read(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        if type(feed) is dict and self._needs_nothing(feed):
+        if type(feed) is dict and self._is_ready(feed):
             return feed.copy()
         fed = self.select_fed(feed)
         for name, value in fed.items():
@@ -146,7 +148,8 @@ def _convert_tensor(value: Any, dtype: DType | None) -> Array:
 
 def _holds_text(objects: Array) -> bool:
     try:
-        # Nothing starts past the end, so this looks at the type of each and copies none.
+        # `startswith` raises for anything but `str`, much faster than a loop could check. An
+        # offset past the end keeps it from stopping at an empty string, which would match.
         return not "".startswith(tuple(objects.ravel().tolist()), 1)
     except TypeError:
         return False

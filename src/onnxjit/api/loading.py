@@ -6,6 +6,7 @@ import dataclasses
 import os
 import weakref
 from collections.abc import Sequence, Set
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from onnxjit.api import config
@@ -75,10 +76,10 @@ class LoadedModel:
         engine = Engine(
             outline,
             self._settings,
-            lambda: loaded._make_planner(loaded._read_again()),
-            self._cached.read_stages(),
+            lambda: loaded._make_jit(loaded._read_again()),
+            self._cached.read_segments(),
         )
-        engine.keep = self._cached.write_stage
+        engine.keep = self._cached.write_segment
         return engine
 
     def _start_cold(self, storage: Storage) -> Engine:
@@ -92,9 +93,9 @@ class LoadedModel:
         if self._cached and not engine.planner.program.is_extended:
             with ignoring(Fail):  # A file has changed since it was read.
                 self._cached.confirm(storage)
-                stages = [stage for each in engine.stages.values() for stage in each]
-                if self._cached.write(model, self.signature, engine.outline, stages):
-                    self.cache_key, engine.keep = self._cached.key, self._cached.write_stage
+                segments = list(chain.from_iterable(engine.stages.values()))
+                if self._cached.write(model, self.signature, engine.outline, segments):
+                    self.cache_key, engine.keep = self._cached.key, self._cached.write_segment
         return engine
 
     def _read_again(self) -> Model:
@@ -132,7 +133,7 @@ class LoadedModel:
     def runners(self) -> list[Runner]:
         return [self.runner, *self._overridden.values()]
 
-    def _make_planner(self, model: Model) -> Jit:
+    def _make_jit(self, model: Model) -> Jit:
         from onnxjit.engine.jit import Jit
         from onnxjit.frontend.program.builder import flatten
 
@@ -148,19 +149,19 @@ class LoadedModel:
         return Jit(program, RegionCompiler(program, self._settings))
 
     def _compile(self, model: Model) -> Engine:
-        planner = self._make_planner(model)
-        self._refuse_fallback(planner)
-        engine = Engine(planner.outline, self._settings, lambda: planner)
+        jit = self._make_jit(model)
+        self._refuse_fallback(jit)
+        engine = Engine(jit.outline, self._settings, lambda: jit)
         engine.compile_ahead()
-        self._refuse_fallback(planner)
-        if self.has_device and (nodes := _on_cpu(planner)):
+        self._refuse_fallback(jit)
+        if self.has_device and (nodes := _on_cpu(jit)):
             named = ", ".join(f'"{each.node}" ({each.op_type})' for each in nodes[:5])
             message = f"{len(nodes)} node(s) run on the CPU, such as {named}: see get_placement()"
             log(Severity.WARNING, message, self._options.log_severity_level, self._options.logid)
         return engine
 
-    def _refuse_fallback(self, planner: Jit) -> None:
-        if self._options.config.is_on(config.NO_FALLBACK) and (nodes := _on_cpu(planner)):
+    def _refuse_fallback(self, jit: Jit) -> None:
+        if self._options.config.is_on(config.NO_FALLBACK) and (nodes := _on_cpu(jit)):
             node = nodes[0].node
             raise Fail(f'{config.NO_FALLBACK} is set, and node "{node}" would run on the CPU')
 
@@ -176,8 +177,8 @@ class LoadedModel:
         )
 
 
-def _on_cpu(planner: Jit) -> list[Placement]:
-    placements = planner.placements()
+def _on_cpu(jit: Jit) -> list[Placement]:
+    placements = jit.placements()
     return [x for x in placements if x.provider == CPU and x.mode in ("compiled", "host")]
 
 
@@ -185,10 +186,11 @@ def _settings(options: SessionOptions) -> Settings:
     threads = options.intra_op_num_threads
     if options.precision not in _PRECISIONS:
         raise InvalidArgument(f"precision is one of {_PRECISIONS}, not {options.precision!r}")
+    threads = (
+        min(threads, thread_pool.MAX_THREADS) if threads > 0 else thread_pool.available_cores()
+    )
     return Settings(
-        threads=min(threads, thread_pool.MAX_THREADS)
-        if threads > 0
-        else thread_pool.available_cores(),
+        threads=threads,
         optimize=options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
         precision=options.precision,
     )

@@ -65,8 +65,9 @@ def get_available_providers() -> list[str]:
 
     CUDA's is not listed, though a session can ask for it: see `why_cuda_is_unavailable`.
     """
-    is_listed = CUDA_HAS_PASSED_ON_HARDWARE and not why_cuda_is_unavailable()
-    return list(dict.fromkeys([*_REGISTERED, *[CUDA] * is_listed, CPU]))
+    has_cuda = CUDA_HAS_PASSED_ON_HARDWARE and not why_cuda_is_unavailable()
+    built_in = [CUDA, CPU] if has_cuda else [CPU]
+    return list(dict.fromkeys([*_REGISTERED, *built_in]))
 
 
 def get_all_providers() -> list[str]:
@@ -108,15 +109,15 @@ def _take_cuda(given: Mapping[str, str], *, is_alone: bool) -> dict[str, str] | 
         return {**given, **Options.read(given).as_text()}
     if is_alone and not isinstance(error, NotInstalled):
         raise type(error)(f"{CUDA} cannot run, and no other provider is listed: {error.detail}")
-    _warn_unavailable(CUDA, f". It cannot run: {error.detail}", depth=1)
+    _warn_unavailable(CUDA, f". It cannot run: {error.detail}", extra_frames=1)
     return None
 
 
-def _warn_unavailable(name: str, cause: str = "", depth: int = 0) -> None:
+def _warn_unavailable(name: str, cause: str = "", extra_frames: int = 0) -> None:
     warnings.warn(
         f"Specified provider '{name}' is not in available provider names. "
         f"Available providers: '{', '.join(get_available_providers())}'{cause}",
-        stacklevel=4 + depth,
+        stacklevel=4 + extra_frames,
     )
 
 

@@ -104,7 +104,7 @@ class InferenceSession:
         self._devices = [each for each in back_ends if isinstance(each, DeviceProvider)]
         signature = self._loaded.signature
         self._feed_reader = FeedReader(signature, has_device=self._loaded.has_device)
-        self._try_shortcut = self._loaded.runner.try_shortcut
+        self._try_fast_path = self._loaded.runner.try_shortcut
         self._output_numbers = {value.name: n for n, value in enumerate(signature.outputs)}
 
     def run(
@@ -123,7 +123,7 @@ class InferenceSession:
         type, rank or size, and `Fail` if shapes do not fit together or the run is stopped.
         """
         wanted = self._look_up_outputs(output_names) if output_names else None
-        results = self._try_shortcut(input_feed) if run_options is None else None
+        results = self._try_fast_path(input_feed) if run_options is None else None
         if results is None:
             for device in self._devices:
                 device.wait_for_caller()
@@ -301,7 +301,7 @@ class InferenceSession:
         vars(self).update(state)
 
 
-_REBUILT = ("_loaded", "_devices", "_feed_reader", "_try_shortcut")
+_REBUILT = ("_loaded", "_devices", "_feed_reader", "_try_fast_path")
 
 
 def model_paths(session: InferenceSession) -> list[str]:

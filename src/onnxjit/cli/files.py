@@ -24,7 +24,7 @@ from onnxjit.tools.plain import plain
 SUFFIXES = (".npy", ".npz", ".json", ".pb")
 
 
-class Named(dict[str, Any]):
+class NamedContent(dict[str, Any]):
     """Values under the names that their file gives them."""
 
 
@@ -43,11 +43,11 @@ def read(path: str) -> Any:
         if suffix(path) == ".json":
             return from_json(Path(path).read_bytes())
         if suffix(path) == ".pb":
-            return Named([messages.read_tensor(path)])
+            return NamedContent([messages.read_tensor(path)])
         with open(path, "rb") as file:
             # Pickles stay refused, since loading one runs the code in it.
             content = np.load(file, allow_pickle=False)
-            return content if isinstance(content, np.ndarray) else Named(content)
+            return content if isinstance(content, np.ndarray) else NamedContent(content)
     except (ValueError, EOFError, RecursionError, zipfile.BadZipFile, zlib.error) as error:
         is_pickle = "pickle" in str(error)
         reason = "it holds Python objects, or is not a NumPy file" if is_pickle else error

@@ -71,7 +71,7 @@ def read_feed(arguments: argparse.Namespace, session: InferenceSession) -> dict[
     if absent and not arguments.random:
         listed = ", ".join(f"{each.name} ({each.type} {each.shape})" for each in absent)
         raise CommandError(f"no value for {listed}: give --input NAME=FILE, or --random")
-    return feed | _make_up(absent, dict(arguments.shape), arguments.seed)
+    return feed | _random_feed(absent, dict(arguments.shape), arguments.seed)
 
 
 def paths(arguments: argparse.Namespace) -> list[str]:
@@ -90,7 +90,7 @@ def _read_argument(text: str, names: list[str]) -> dict[str, Any]:
         return files.read_named(source, names)
     if os.path.exists(source) or files.suffix(source) in files.SUFFIXES:
         content = files.read(source)
-        if isinstance(content, files.Named):
+        if isinstance(content, files.NamedContent):
             if name not in content and len(content) != 1:
                 raise CommandError(f'{source} has no "{name}"; it has {list(content)}')
             content = content[name] if name in content else content.popitem()[1]
@@ -110,7 +110,7 @@ def _typed(value: Any, declared: NodeArg) -> Any:
         raise CommandError(f'the input "{declared.name}" is no {declared.type}: {error}') from None
 
 
-def _make_up(inputs: list[NodeArg], asked: dict[str, list[int]], seed: int) -> dict[str, Any]:
+def _random_feed(inputs: list[NodeArg], asked: dict[str, list[int]], seed: int) -> dict[str, Any]:
     dimensions = {size for each in inputs for size in each.shape if isinstance(size, str)}
     for name, sizes in asked.items():
         is_dimension = name in dimensions and len(sizes) == 1

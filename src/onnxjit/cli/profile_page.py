@@ -10,7 +10,7 @@ from typing import Any
 
 from onnxjit.cli.terminal import format_seconds
 
-Kernel = dict[str, Any]
+KernelReport = dict[str, Any]
 
 # Told apart with any common colour blindness. Further kinds of kernel share the last.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8a8f98")
@@ -29,7 +29,7 @@ def percentage(share: float | None) -> str:
     return "" if share is None else f"{share:.1%}"
 
 
-def label(kernel: Kernel) -> str:
+def label(kernel: KernelReport) -> str:
     """The kernel's operators, and the name of the node that leads it."""
     if not kernel["nodes"]:
         return "a copy"
@@ -59,7 +59,7 @@ def render(report: dict[str, Any]) -> str:
             for kind in kinds
         ),
         timeline="".join(
-            _segment(n, each, colours[each["kind"]]) for n, each in enumerate(kernels)
+            _timeline_box(n, each, colours[each["kind"]]) for n, each in enumerate(kernels)
         ),
         kernels="\n".join(_row(n, each, colours[each["kind"]], longest) for n, each in ranked),
     )
@@ -69,7 +69,7 @@ def _bar(share: float, colour: str) -> str:
     return f'<div class=bar style="width:{min(share, 1):.2%};background:{colour}"></div>'
 
 
-def _segment(number: int, kernel: Kernel, colour: str) -> str:
+def _timeline_box(number: int, kernel: KernelReport, colour: str) -> str:
     title = escape(f"{format_seconds(kernel['seconds'])}: {label(kernel)}")
     height = min(kernel["share_of_peak"] or 0, 1)
     return (
@@ -78,7 +78,7 @@ def _segment(number: int, kernel: Kernel, colour: str) -> str:
     )
 
 
-def _row(number: int, kernel: Kernel, colour: str, longest: float) -> str:
+def _row(number: int, kernel: KernelReport, colour: str, longest: float) -> str:
     nodes = "".join(f"<li>{escape(x['operator'])} {escape(x['name'])}" for x in kernel["nodes"])
     return (
         f"<tr id=k{number}><td class=number>{format_seconds(kernel['seconds'])}"

@@ -9,15 +9,15 @@ from typing import Any
 import ray.data
 
 from onnxjit import InferenceSession, SessionOptions
-from onnxjit.tools.arrow_rows import ArrowRows, import_arrow, to_record_batch
+from onnxjit.tools.arrow_rows import ArrowBatch, import_arrow, to_record_batch
 from onnxjit.tools.scoring import Scorer
 
-Path = str | os.PathLike[str]
+PathLike = str | os.PathLike[str]
 
 
 def score(
     dataset: ray.data.Dataset,
-    model: Path,
+    model: PathLike,
     *,
     keep: Sequence[str],
     columns: Sequence[str] = (),
@@ -57,7 +57,7 @@ def score(
     )
 
 
-def score_parquet(source: Path, model: Path, destination: Path, **choices: Any) -> None:
+def score_parquet(source: PathLike, model: PathLike, destination: PathLike, **choices: Any) -> None:
     """Score a Parquet file or folder into a new folder. `choices` are the keywords of `score`.
 
     The folder must not exist, since writing beside an earlier result would double its rows. It is
@@ -67,7 +67,7 @@ def score_parquet(source: Path, model: Path, destination: Path, **choices: Any) 
     scored.write_parquet(_absolute(destination), mode=ray.data.SaveMode.ERROR)
 
 
-def _absolute(path: Path) -> str:
+def _absolute(path: PathLike) -> str:
     """Workers need not share our working directory."""
     return text if "://" in (text := os.fspath(path)) else os.path.abspath(text)
 
@@ -83,6 +83,6 @@ class _Worker:
 
     def __call__(self, table: Any) -> Any:
         scorer = Scorer(self._session, table.column_names, **self._choices)
-        batches = filter(len, table.combine_chunks().to_batches(scorer.fixed_rows))
-        results = (scorer.score(ArrowRows(batch, self._allow_missing)) for batch in batches)
+        batches = filter(len, table.combine_chunks().to_batches(scorer.fixed_batch_size))
+        results = (scorer.score(ArrowBatch(batch, self._allow_missing)) for batch in batches)
         return import_arrow().Table.from_batches(map(to_record_batch, results))

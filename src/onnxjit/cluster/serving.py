@@ -15,8 +15,8 @@ from onnxjit.serve.errors import ConfigError, Conflict, TooLarge
 from onnxjit.serve.observability.logs import Logs
 from onnxjit.serve.routes import Router, error_reply
 from onnxjit.serve.service import Service
-from onnxjit.serve.sessions_api.options import Options
-from onnxjit.serve.sessions_api.prepare import Entry
+from onnxjit.serve.sessions_api.options import ModelOptions
+from onnxjit.serve.sessions_api.prepare import ModelEntry
 from onnxjit.serve.transport.messages import Reply, Request, read_headers
 from onnxjit.serve.transport.promises import as_future
 
@@ -35,7 +35,7 @@ _FLAGS = (
     "request_payload_limit",
     "workers",
 )
-_SHAPE = {"replicas": 1, "threads": 1}
+_REPLICA_DEFAULTS = {"replicas": 1, "threads": 1}
 
 
 def application(arguments: Mapping[str, Any]) -> serve.Application:
@@ -47,9 +47,11 @@ def application(arguments: Mapping[str, Any]) -> serve.Application:
     of `onnxjit serve`, spelled with underscores. One that has no meaning behind Ray's proxy raises
     `ValueError`.
     """
-    if unknown := sorted(arguments.keys() - {*_FLAGS, *_SHAPE}):
-        raise ValueError(f"unknown arguments {unknown}; there are {[*_SHAPE, *_FLAGS]}")
-    replicas, threads = (_count(name, arguments.get(name, n)) for name, n in _SHAPE.items())
+    if unknown := sorted(arguments.keys() - {*_FLAGS, *_REPLICA_DEFAULTS}):
+        raise ValueError(f"unknown arguments {unknown}; there are {[*_REPLICA_DEFAULTS, *_FLAGS]}")
+    replicas, threads = (
+        _count(name, arguments.get(name, n)) for name, n in _REPLICA_DEFAULTS.items()
+    )
     flags = {name: _as_flag(arguments[name]) for name in _FLAGS if name in arguments}
     # Replicas need not share our working directory.
     flags["model_dir"] = os.path.abspath(flags.get("model_dir", Config.model_dir))
@@ -83,12 +85,12 @@ class _Replica:
         config = read_config("onnxjit", words, os.environ, takes_files=False)
         service = Service(config, Logs(config))
         self._router, self._limit = Router(service), config.request_payload_limit
-        stored = [Entry(name, version, {}) for name, version in sorted(service.store.stored())]
+        stored = [ModelEntry(name, version, {}) for name, version in sorted(service.store.stored())]
         if not (entries := config.prepare_model or stored):
             raise ConfigError(f"{config.model_dir} holds no MODEL/VERSION/model.onnx")
         for name, version, option in entries:
             session = {"intra_op_num_threads": threads, **option.get("session_options", {})}
-            options = Options({**option, "session_options": session})
+            options = ModelOptions({**option, "session_options": session})
             await as_future(service.store.load(name, version, options))
 
     async def __call__(self, incoming: HttpRequest) -> Response:

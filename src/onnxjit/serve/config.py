@@ -11,17 +11,19 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from onnxjit.serve.errors import ConfigError
-from onnxjit.serve.sessions_api.prepare import Entry, entry_for_file, parse_entries
+from onnxjit.serve.sessions_api.prepare import ModelEntry, entry_for_file, parse_entries
 from onnxjit.serve.transport.sites import Sites, read_hosts, read_origins
 
 _PREFIX = "ONNX_SERVER_"
 _LISTENERS = ("tcp_port", "http_port", "https_port", "grpc_port")
 
 
-def _integer(least: int, most: float = math.inf) -> Callable[[str], int]:
+def _integer(minimum: int, maximum: float = math.inf) -> Callable[[str], int]:
     def read(text: str) -> int:
-        if not (text.strip().isdecimal() and least <= int(text) <= most):
-            span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        if not (text.strip().isdecimal() and minimum <= int(text) <= maximum):
+            span = (
+                f"of at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
+            )
             raise ValueError(f"expected an integer {span}, and got {text!r}")
         return int(text)
 
@@ -64,7 +66,7 @@ class Config:
     swagger_url_path: str = _flag("", str, "path of the API docs page, such as /docs")
 
     model_dir: str = _flag("models", str, "folder of MODEL/VERSION/model.onnx files")
-    prepare_model: tuple[Entry, ...] = _flag(
+    prepare_model: tuple[ModelEntry, ...] = _flag(
         (), parse_entries, "models to load first, as 'model:version(option=value, ...) ...'"
     )
     model_upload_dir: str = _flag("", str, "where uploads wait, instead of in memory")

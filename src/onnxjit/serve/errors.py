@@ -50,7 +50,7 @@ class Forbidden(RequestError):
     status, error_type, grpc_code = 403, "forbidden_error", "PERMISSION_DENIED"
 
 
-class NotFound(RequestError):
+class NoSuchResource(RequestError):
     status, error_type, grpc_code = 404, "not_found_error", "NOT_FOUND"
 
 

@@ -33,8 +33,8 @@ def tune_process(config: Config) -> None:
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)
     with contextlib.suppress(ValueError, OSError):
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     limit = config.max_memory_bytes or max(_available_memory(), _MIN_MEMORY)
     _cap_memory(limit + _untouched_memory(config))
     for option, value in _ALLOCATOR_OPTIONS.items():

@@ -22,7 +22,7 @@ from onnxjit.serve.observability.logs import Logs
 from onnxjit.serve.process import tune_process
 from onnxjit.serve.routes import Router
 from onnxjit.serve.service import Service
-from onnxjit.serve.sessions_api.options import Options
+from onnxjit.serve.sessions_api.options import ModelOptions
 from onnxjit.serve.transport.connections import Connections
 from onnxjit.serve.transport.http import HttpConnection
 from onnxjit.serve.transport.promises import as_future
@@ -88,7 +88,7 @@ class _Server:
             _log.warning("%s", warning)
         for name, version, option in config.prepare_model:
             try:
-                await as_future(self._service.store.load(name, version, Options(option)))
+                await as_future(self._service.store.load(name, version, ModelOptions(option)))
             except Exception as error:
                 raise RequestError(f"{name}:{version}: {for_client(error)}") from None
         address = self._resolve()

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 from onnxjit.runtime.thread_pool import available_cores
 from onnxjit.serve.config import Config
 from onnxjit.serve.errors import QueueFull, TooLarge, Unauthorized
-from onnxjit.serve.json.encoding import weigh
+from onnxjit.serve.json.encoding import output_bytes
 from onnxjit.serve.json.parse import Parse, parse, parse_tensors
 from onnxjit.serve.json.parser_processes import parse_in_helper
-from onnxjit.serve.models.model import Model
+from onnxjit.serve.models.model import ServedModel
 from onnxjit.serve.models.queues import Feed
 from onnxjit.serve.models.scheduler import Scheduler
 from onnxjit.serve.models.store import Store
@@ -35,7 +35,9 @@ class Service:
         self.metrics = Metrics(lambda: list(store.models.values()))
         self.scheduler = scheduler = Scheduler(config, self.metrics, lambda: store.models.values())
         self.converter = Threads("convert", min(config.workers, available_cores()), may_drop=True)
-        self._has_company = False  # Another request has come with or after the last large one.
+        self._has_other_clients = (
+            False  # Another request has come with or after the last large one.
+        )
         self._key = os.fsencode(config.api_key)
         self.metrics.add_gauge("models", "Loaded models.", lambda: len(store.models))
         self.metrics.add_gauge("waiting", "Requests in the queue.", lambda: scheduler.queue.size)
@@ -64,23 +66,23 @@ class Service:
     async def infer(
         self,
         size: int,
-        read: Callable[[Parse], tuple[Model, Feed]],
-        write: Callable[[Model, list[Any]], T],
+        read: Callable[[Parse], tuple[ServedModel, Feed]],
+        write: Callable[[ServedModel, list[Any]], T],
     ) -> T:
         """Decode a request of `size` bytes with `read`, run it, and encode it with `write`."""
         if size <= SMALL_BYTES:
-            self._has_company = True
+            self._has_other_clients = True
             model, feed = read(parse_tensors)
         elif self.converter.pending < self.config.max_queue + self.config.workers:
-            # A client that has the server to itself holds up nobody, and is spared the detour.
-            is_alone = not (self._has_company or self.converter.pending)
-            self._has_company = self.converter.pending > 0
+            # A client that has the server to itself holds up nobody, and needs no helper process.
+            is_alone = not (self._has_other_clients or self.converter.pending)
+            self._has_other_clients = self.converter.pending > 0
             parser = parse_tensors if is_alone else parse_in_helper
             model, feed = await self.converter.run(read, parser)
         else:
             raise QueueFull(self.config.max_queue)
         outputs = await self.scheduler.submit(model, feed)
-        size = sum(map(weigh, outputs))
+        size = sum(map(output_bytes, outputs))
         if size > self.config.max_output_bytes:
             limit = self.config.max_output_bytes
             raise TooLarge(f"The outputs have {size} bytes, and the limit is {limit}")

@@ -8,9 +8,9 @@ from typing import Any
 
 from onnxjit.base.dtypes import STRING, Array, DType, Kind
 from onnxjit.base.errors import Fail, InvalidArgument
-from onnxjit.tools.scoring import MISSING, Columns, narrowed
+from onnxjit.tools.scoring import MISSING, NamedColumns, narrowed
 
-__all__ = ["ArrowRows", "import_arrow", "to_record_batch"]
+__all__ = ["ArrowBatch", "import_arrow", "to_record_batch"]
 
 
 def import_arrow() -> Any:
@@ -22,14 +22,14 @@ def import_arrow() -> Any:
     return importlib.import_module("pyarrow")
 
 
-def to_record_batch(columns: Columns) -> Any:
+def to_record_batch(columns: NamedColumns) -> Any:
     """The columns as one Arrow `RecordBatch`."""
     arrow = import_arrow()
     return arrow.record_batch([arrow.array(values) for values in columns.values()], list(columns))
 
 
 @dataclass
-class ArrowRows:
+class ArrowBatch:
     """Rows of a table for a `Scorer`. With `allow_missing`, a null among floats is NaN."""
 
     batch: Any  # A `RecordBatch`.

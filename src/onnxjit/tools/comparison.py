@@ -111,7 +111,7 @@ def _scales(expected: Array, dtype: np.dtype[Any]) -> Array:
     """
     magnitudes = np.where(np.isfinite(expected), np.abs(expected), 0)
     own = np.maximum(magnitudes, _MIN_SCALE * min(1, magnitudes.max(initial=0) or 1))
-    usual = _usual_in_group(magnitudes)
+    usual = _usual_of_kind(magnitudes)
     # Whole numbers that are too small to be so by rounding come from exact sums, such as counts.
     has_fractions = usual.min() * float(ml_dtypes.finfo(dtype).eps) < 1 / 8
     if has_fractions and np.array_equal(magnitudes, np.rint(magnitudes)):
@@ -123,7 +123,7 @@ def _scales(expected: Array, dtype: np.dtype[Any]) -> Array:
     return np.maximum(own, usual)
 
 
-def _usual_in_group(magnitudes: Array) -> Array:
+def _usual_of_kind(magnitudes: Array) -> Array:
     """For each element, the usual size of the values of its kind."""
     ordered = np.sort(magnitudes[magnitudes > 0])
     if len(ordered) < 2:
@@ -133,10 +133,10 @@ def _usual_in_group(magnitudes: Array) -> Array:
         if ratios[start - 1] > _ODDS ** (1 / (start - starts[-1])):
             starts.append(start)
     reaches = []
-    for group in np.split(ordered, starts[1:]):
+    for kind in np.split(ordered, starts[1:]):
         # Not the largest, which may be the one value that would hide the others' errors.
-        ceiling = group[max(0, len(group) - 2)]
-        reaches.append(min(ceiling, _REACH * group[(len(group) - 1) // 2]))
+        ceiling = kind[max(0, len(kind) - 2)]
+        reaches.append(min(ceiling, _REACH * kind[(len(kind) - 1) // 2]))
     # A zero shows no kind. It goes with the small values, but not with the few of a dead channel.
     placed = np.where(magnitudes > 0, magnitudes, ordered[len(ordered) // 10])
     return np.asarray(np.take(reaches, np.searchsorted(ordered[starts[1:]], placed, "right")))

@@ -108,7 +108,7 @@ def _describe_session(session: InferenceSession) -> dict[str, Any]:
 
 
 def _try_run(session: InferenceSession) -> None:
-    """A run shows steps that turn out to need Python. Made-up inputs may well be refused."""
+    """A run shows the nodes that turn out to need Python. Made-up inputs may well be refused."""
     random = np.random.default_rng(0)
 
     def make_up(declared: ValueType) -> Any:

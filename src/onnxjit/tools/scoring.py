@@ -15,10 +15,10 @@ from onnxjit.base.dtypes import STRING, Array, DType
 from onnxjit.base.errors import InvalidArgument
 from onnxjit.tools.plain import plain
 
-__all__ = ["MISSING", "Columns", "RecordBatch", "Scorer", "narrowed"]
+__all__ = ["MISSING", "NamedColumns", "RecordBatch", "Scorer", "narrowed"]
 
 # By name, each a NumPy or Arrow array.
-Columns = dict[str, Any]
+NamedColumns = dict[str, Any]
 
 MISSING = "the cell is empty; --allow-missing feeds NaN to an input of floats"
 # pandas saves an index without a name as "" in CSV, and reads that back as "Unnamed: 0".
@@ -38,9 +38,12 @@ class RecordBatch(Protocol):
 
 
 class Scorer:
-    """Each input takes the column of its name. Failing that, a model's only input takes the
-    `chosen` columns, or else all that have a name and are neither `kept` nor `indexes`. Kept
-    columns are copied to the result."""
+    """Feeds a session from the columns of a table, one batch of records at a time.
+
+    Each input takes the column of its name. Failing that, a model's only input takes the `chosen`
+    columns, or else all that have a name and are neither `kept` nor `indexes`. The result has the
+    `kept` columns, and then those of the `fetched` outputs, or of all.
+    """
 
     def __init__(
         self,
@@ -61,7 +64,7 @@ class Scorer:
         numeric = (each.name for each in self._inputs if each.value_type.dtype is not STRING)
         self.numeric_columns = [column for name in numeric for column in self._sources[name]]
         sizes = (each.shape[0] for each in self._inputs if each.shape)
-        self.fixed_rows = next((size for size in sizes if isinstance(size, int)), None)
+        self.fixed_batch_size = next((size for size in sizes if isinstance(size, int)), None)
 
     def _matches(self, name: str) -> list[str]:
         exact = [each for each in self._columns if each == name]
@@ -86,19 +89,19 @@ class Scorer:
         others = [name for name in self._columns if name not in (*self._kept, *self._indexes)]
         return {names[0]: [self._find(name) for name in chosen or own or others]}
 
-    def score(self, rows: RecordBatch) -> Columns:
-        """There may be no more rows than `fixed_rows`, where the model has that limit."""
-        count = self.fixed_rows or len(rows)
-        feed = {x.name: self._gather(rows, x, count) for x in self._inputs}
-        columns = [(name, rows.original(name)) for name in self._kept]
+    def score(self, records: RecordBatch) -> NamedColumns:
+        """Run the model. A batch may be no larger than `fixed_batch_size`, if that is set."""
+        count = self.fixed_batch_size or len(records)
+        feed = {x.name: self._gather(records, x, count) for x in self._inputs}
+        columns = [(name, records.original(name)) for name in self._kept]
         for name, value in zip(self._outputs, self._session.run(self._outputs, feed), strict=True):
-            columns += _spread(name, value, count)
+            columns += _output_columns(name, value, count)
         for name, repeats in Counter(name for name, _ in columns).items():
             if repeats > 1:
                 raise InvalidArgument(f'the result would have {repeats} columns named "{name}"')
-        return {name: values[: len(rows)] for name, values in columns}
+        return {name: values[: len(records)] for name, values in columns}
 
-    def _gather(self, rows: RecordBatch, declared: NodeArg, count: int) -> Array:
+    def _gather(self, records: RecordBatch, declared: NodeArg, count: int) -> Array:
         """Make one input. For a fixed batch size, the last row is repeated to fill it."""
         columns, dtype = self._sources[declared.name], declared.value_type.dtype
         shape = declared.value_type.shape
@@ -106,8 +109,8 @@ class Scorer:
             raise InvalidArgument(f'the input "{declared.name}" cannot be made of rows')
         if not columns:
             raise InvalidArgument(f'no column is left for "{declared.name}": {self._advice()}')
-        parts = [rows.values(name, dtype).reshape(len(rows), -1) for name in columns]
-        matrix = np.pad(np.hstack(parts), [(0, count - len(rows)), (0, 0)], mode="edge")
+        arrays = [records.values(name, dtype).reshape(len(records), -1) for name in columns]
+        matrix = np.pad(np.hstack(arrays), [(0, count - len(records)), (0, 0)], mode="edge")
         sizes = [size if isinstance(size, int) else -1 for size in shape[1:]] if shape else [-1]
         try:
             return matrix.reshape(count, *sizes)
@@ -118,8 +121,10 @@ class Scorer:
             ) from None
 
     def _advice(self) -> str:
-        left_out = f" (unnamed columns and pandas' index are left out: {self._indexes})"
-        return "choose with --columns or --keep" + left_out * bool(self._indexes)
+        advice = "choose with --columns or --keep"
+        if self._indexes:
+            advice += f" (unnamed columns and pandas' index are left out: {self._indexes})"
+        return advice
 
 
 def narrowed(values: Array, dtype: np.dtype[Any]) -> Array:
@@ -131,7 +136,7 @@ def narrowed(values: Array, dtype: np.dtype[Any]) -> Array:
     return result
 
 
-def _spread(name: str, value: Any, count: int) -> list[tuple[str, Array]]:
+def _output_columns(name: str, value: Any, count: int) -> list[tuple[str, Array]]:
     """Make columns of one output: one for each key of a map, or for each element of a row."""
     if isinstance(value, list) and len(value) == count and isinstance(value[0], Mapping):
         return [(f"{name}_{key}", np.array([row[key] for row in value])) for key in value[0]]

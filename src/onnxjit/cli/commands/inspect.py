@@ -44,7 +44,7 @@ def execute(arguments: argparse.Namespace) -> int:
         print(files.to_json(description, indent=2))
     else:
         _show_contents(description)
-        _show_verdict(description)
+        _show_support(description)
     if description["error"]:
         terminal.note(f"onnxjit inspect: {description['error']}")
     return FAILED if description["error"] else 0
@@ -90,7 +90,7 @@ def _show_contents(model: dict[str, Any]) -> None:
     _section("External data", [[name] for name in weights["external_files"]])
 
 
-def _show_verdict(model: dict[str, Any]) -> None:
+def _show_support(model: dict[str, Any]) -> None:
     _section(
         "Unsupported",
         [(f"{x['operator']}:{x['nodes']}", x["reason"]) for x in model["unsupported"]],

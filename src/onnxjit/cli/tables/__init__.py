@@ -15,9 +15,9 @@ from onnxjit.cli.errors import CommandError
 from onnxjit.cli.tables import writers
 from onnxjit.cli.tables.delimited import DelimitedTable
 from onnxjit.cli.tables.parquet import ParquetTable
-from onnxjit.tools.scoring import Columns, Scorer
+from onnxjit.tools.scoring import NamedColumns, Scorer
 
-Table = DelimitedTable | ParquetTable
+TableFile = DelimitedTable | ParquetTable
 
 _DELIMITED = (".csv", ".tsv", ".txt")
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
@@ -75,7 +75,7 @@ def score(arguments: argparse.Namespace) -> None:
             raise error.within(path) from None
 
 
-def _open(path: str, arguments: argparse.Namespace) -> Table:
+def _open(path: str, arguments: argparse.Namespace) -> TableFile:
     if files.suffix(path) in _WORKBOOKS:
         raise CommandError(f"{path} is a workbook; save the sheet as CSV (UTF-8) first")
     if files.suffix(path) == ".parquet":
@@ -91,8 +91,8 @@ def _open(path: str, arguments: argparse.Namespace) -> Table:
 
 
 def _score_batches(
-    session: InferenceSession, table: Table, arguments: argparse.Namespace
-) -> Iterator[Columns]:
+    session: InferenceSession, table: TableFile, arguments: argparse.Namespace
+) -> Iterator[NamedColumns]:
     inputs = session.get_inputs()
     if isinstance(table, DelimitedTable):
         named = [*arguments.columns, *arguments.keep]
@@ -108,12 +108,14 @@ def _score_batches(
     )
     if isinstance(table, DelimitedTable):
         table.numeric_columns = scorer.numeric_columns
-    roomy = min(_MAX_ROWS_PER_BATCH, 1 + _CELLS_PER_BATCH // max(1, len(table.columns)))
+    default_size = min(_MAX_ROWS_PER_BATCH, 1 + _CELLS_PER_BATCH // max(1, len(table.columns)))
     done = 0
     with terminal.progress("Scoring") as update:
-        for rows in table.batches(scorer.fixed_rows or arguments.batch_size or roomy):
-            yield scorer.score(rows)
-            done += len(rows)
+        for records in table.batches(
+            scorer.fixed_batch_size or arguments.batch_size or default_size
+        ):
+            yield scorer.score(records)
+            done += len(records)
             update(f"{done:,} rows")
     if not done:
         raise InvalidArgument("the table has no rows")

@@ -22,7 +22,7 @@ from onnxjit.tools.scoring import MISSING, narrowed
 
 _PLAIN_CHARACTERS = {mark: re.compile(f"[-+0-9eE{mark}\n]*") for mark in ("", ".", ",")}
 # The mark in such a number may as well separate thousands.
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _CELLS_AHEAD = 1 << 16
 
 
@@ -59,8 +59,8 @@ class DelimitedTable:
             self.columns = [str(position + 1) for position in range(self._look_for_width())]
             self._names_row = 0
         else:
-            self._names_row, cells = next((x for x in self._rows if _extent(x[1])), (0, []))
-            self.columns = [cell.strip() for cell in cells[: _extent(cells)]]
+            self._names_row, cells = next((x for x in self._rows if _filled_width(x[1])), (0, []))
+            self.columns = [cell.strip() for cell in cells[: _filled_width(cells)]]
         if not self.columns:
             raise CommandError(f"{self.path} is empty")
         self.positions = {name: position for position, name in enumerate(self.columns)}
@@ -68,12 +68,12 @@ class DelimitedTable:
     def _look_for_width(self) -> int:
         """Without names, an empty cell at the end of a row is a missing value or mere padding."""
         self._rows, ahead = itertools.tee(self._rows)
-        rows = (cells for _, cells in ahead if _extent(cells) or len(cells) > 1)
+        rows = (cells for _, cells in ahead if _filled_width(cells) or len(cells) > 1)
         if self._allow_missing:
             return len(next(rows, []))
-        first = next(filter(_extent, rows), [])
+        first = next(filter(_filled_width, rows), [])
         later = itertools.islice(rows, _CELLS_AHEAD // max(1, len(first)))
-        return min(len(first), max(map(_extent, itertools.chain([first], later))))
+        return min(len(first), max(map(_filled_width, itertools.chain([first], later))))
 
     def confirm_header(self, wanted: Sequence[str], could_be_text: bool) -> None:
         """Refuse a first row that may be data, unless it has one of the `wanted` names."""
@@ -88,21 +88,21 @@ class DelimitedTable:
                     "if it is a title"
                 )
 
-    def batches(self, rows: int) -> Iterator[_Rows]:
+    def batches(self, size: int) -> Iterator[_CsvBatch]:
         counted = self._counted_rows()
-        while chunk := list(itertools.islice(counted, rows)):
-            yield _Rows(self, chunk)
+        while records := list(itertools.islice(counted, size)):
+            yield _CsvBatch(self, records)
 
     def _counted_rows(self) -> Iterator[CsvRecord]:
         """A row of empty cells is a gap in the sheet, unless values may be missing."""
         width, last = len(self.columns), self._names_row
         for number, cells in self._rows:
-            if not (extent := _extent(cells)):
+            if not (filled := _filled_width(cells)):
                 is_row = self._allow_missing and len(cells) >= width
                 # A lone empty cell that is quoted was written on purpose.
                 if not (is_row or (width == 1 and cells == [""])):
                     continue
-            if len(cells) < width or extent > width:
+            if len(cells) < width or filled > width:
                 raise CommandError(
                     f"{self.path}, row {number}: it has {len(cells)} cells, and the first row "
                     f"has {width}; look for an unquoted separator, a decimal comma (--decimal) or "
@@ -133,12 +133,12 @@ class DelimitedTable:
                 return np.nan
             raise ValueError(MISSING)
         if not self._decimal and (mark := _mark(text)):
-            self._decimal = self._settle(text, mark, dtype)
+            self._decimal = self._choose_decimal(text, mark, dtype)
         return scalars.parse(cell, dtype, self._decimal or ".")
 
-    def _settle(self, text: str, mark: str, dtype: DType) -> str:
+    def _choose_decimal(self, text: str, mark: str, dtype: DType) -> str:
         """Choose the table's decimal mark, at its first number that has a point or a comma."""
-        if not _GROUPED.fullmatch(text):
+        if not _MAYBE_THOUSANDS.fullmatch(text):
             return mark
         if shown := self._find_decimal():
             return shown
@@ -159,12 +159,12 @@ class DelimitedTable:
             for number, cells in records:
                 if number > self._names_row and len(cells) >= len(self.columns):
                     for text in (scalars.clean(cells[position]) for position in positions):
-                        if (mark := _mark(text)) and not _GROUPED.fullmatch(text):
+                        if (mark := _mark(text)) and not _MAYBE_THOUSANDS.fullmatch(text):
                             return mark
         return ""
 
 
-def _extent(cells: list[str]) -> int:
+def _filled_width(cells: list[str]) -> int:
     """The number of cells up to the last that is filled."""
     count = len(cells)
     while count and not cells[count - 1].strip():
@@ -178,7 +178,7 @@ def _mark(text: str) -> str:
 
 
 @dataclass
-class _Rows:
+class _CsvBatch:
     table: DelimitedTable
     rows: list[CsvRecord]
 

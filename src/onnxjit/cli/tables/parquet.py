@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from onnxjit.cli.errors import CommandError
-from onnxjit.tools.arrow_rows import ArrowRows, import_arrow
+from onnxjit.tools.arrow_rows import ArrowBatch, import_arrow
 
 _READ_BYTES = 1 << 20
 
@@ -29,11 +29,11 @@ class ParquetTable:
     def close(self) -> None:
         self._file.close(force=True)
 
-    def batches(self, rows: int) -> Iterator[ArrowRows]:
+    def batches(self, size: int) -> Iterator[ArrowBatch]:
         first = 1
         try:
-            for batch in filter(len, self._file.iter_batches(rows)):
-                yield ArrowRows(batch, self._allow_missing, first)
+            for batch in filter(len, self._file.iter_batches(size)):
+                yield ArrowBatch(batch, self._allow_missing, first)
                 first += len(batch)
         except self._arrow.ArrowException as error:
             raise CommandError(f"cannot read {self._path}: {error}") from None

@@ -17,7 +17,7 @@ CsvRecord = tuple[int, list[str]]
 
 # In order of preference, because names hold commas more often than they hold the others.
 _DELIMITERS = "\t;,|"
-_LONGEST_CELL = 1 << 26
+_MAX_CELL_LENGTH = 1 << 26
 
 
 class Records:
@@ -39,7 +39,7 @@ class Records:
         self._file.close()
 
     def __iter__(self) -> Iterator[CsvRecord]:
-        csv.field_size_limit(_LONGEST_CELL)
+        csv.field_size_limit(_MAX_CELL_LENGTH)
         reader = csv.reader(
             self._lines, delimiter=self.delimiter, skipinitialspace=self._is_spaced, strict=True
         )

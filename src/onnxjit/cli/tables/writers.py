@@ -16,14 +16,14 @@ from onnxjit.cli import files
 from onnxjit.cli.errors import CommandError
 from onnxjit.cli.scalars import NUMBER
 from onnxjit.tools.arrow_rows import import_arrow, to_record_batch
-from onnxjit.tools.scoring import Columns
+from onnxjit.tools.scoring import NamedColumns
 
 SUFFIXES = (".csv", ".parquet", ".jsonl")
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 _CELLS_PER_GROUP = 1 << 20
 
 
-def write(batches: Iterator[Columns], path: str | None, as_json: bool) -> None:
+def write(batches: Iterator[NamedColumns], path: str | None, as_json: bool) -> None:
     """Without a path, write to stdout. A file appears only if every batch succeeds."""
     first = next(batches)
     names = list(first)
@@ -42,7 +42,7 @@ def write(batches: Iterator[Columns], path: str | None, as_json: bool) -> None:
             write_text(file, names, checked)
 
 
-def _checked(batch: Columns, names: list[str]) -> Columns:
+def _checked(batch: NamedColumns, names: list[str]) -> NamedColumns:
     if list(batch) != names:
         raise CommandError("the model's outputs change width from one batch to the next")
     return batch
@@ -59,7 +59,7 @@ def _listed(values: Any) -> list[Any]:
     return values.tolist() if isinstance(values, np.ndarray) else values.to_pylist()
 
 
-def _write_csv(file: TextIO, names: list[str], batches: Iterable[Columns]) -> None:
+def _write_csv(file: TextIO, names: list[str], batches: Iterable[NamedColumns]) -> None:
     def texts(values: Any) -> list[str]:
         if isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
             # NumPy writes the shortest digits of each type. "-inf" would be taken for a formula.
@@ -72,13 +72,13 @@ def _write_csv(file: TextIO, names: list[str], batches: Iterable[Columns]) -> No
         writer.writerows(zip(*map(texts, batch.values()), strict=True))
 
 
-def _write_json_lines(file: TextIO, names: list[str], batches: Iterable[Columns]) -> None:
+def _write_json_lines(file: TextIO, names: list[str], batches: Iterable[NamedColumns]) -> None:
     for batch in batches:
         for row in zip(*map(_listed, batch.values()), strict=True):
             file.write(files.to_json(dict(zip(names, row, strict=True))) + "\n")
 
 
-def _write_parquet(path: Path, batches: Iterator[Columns]) -> None:
+def _write_parquet(path: Path, batches: Iterator[NamedColumns]) -> None:
     arrow = import_arrow()
     converted: Iterator[Any] = map(to_record_batch, batches)
     first = next(converted)

@@ -13,10 +13,10 @@ from onnxjit.base.dtypes import Array, Kind
 from onnxjit.serve.errors import RequestError
 
 _OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_SORT_KEYS
-# The encoder holds the GIL, so larger arrays are written in pieces of this many elements.
-_PIECE = 1 << 15
+# The encoder holds the GIL, so larger arrays are written in chunks of this many elements.
+_CHUNK_ELEMENTS = 1 << 15
 # Below this many elements, Python objects are the quicker way.
-_FEW = 16
+_MAX_LISTED_ELEMENTS = 16
 _PLAIN_TYPES = frozenset(map(np.dtype, "fdbhilBHIL?"))
 
 
@@ -36,7 +36,7 @@ def describe(error: Exception) -> str:
 def encodable(value: Any) -> Any:
     """Prepare an output of a model for `dumps`."""
     if isinstance(value, np.ndarray):
-        if 0 < value.size <= _FEW and value.dtype in _PLAIN_TYPES:
+        if 0 < value.size <= _MAX_LISTED_ELEMENTS and value.dtype in _PLAIN_TYPES:
             return value.tolist()
         return _encodable_array(value)
     if isinstance(value, list):
@@ -47,12 +47,15 @@ def encodable(value: Any) -> Any:
 
 
 def _encodable_array(array: Array) -> Any:
-    if array.size > _PIECE:
-        step = _PIECE // (array.size // len(array))
-        if step == 0:
+    if array.size > _CHUNK_ELEMENTS:
+        rows_per_chunk = _CHUNK_ELEMENTS // (array.size // len(array))
+        if rows_per_chunk == 0:
             return [_encodable_array(row) for row in array]
-        pieces = (_encodable_array(array[at : at + step]) for at in range(0, len(array), step))
-        return orjson.Fragment(b"[%b]" % b",".join([dumps(piece)[1:-1] for piece in pieces]))
+        chunks = (
+            _encodable_array(array[at : at + rows_per_chunk])
+            for at in range(0, len(array), rows_per_chunk)
+        )
+        return orjson.Fragment(b"[%b]" % b",".join([dumps(chunk)[1:-1] for chunk in chunks]))
     dtype = dtypes.from_numpy(array.dtype)
     if dtype.kind is Kind.COMPLEX:
         pair = np.frompyfunc(lambda number: {"imag": number.imag, "real": number.real}, 1, 1)
@@ -68,10 +71,10 @@ def _encodable_array(array: Array) -> Any:
     return orjson.Fragment(dumps(np.ascontiguousarray(array)))
 
 
-def weigh(value: Any) -> int:
+def output_bytes(value: Any) -> int:
     """The bytes of the tensors in an output. An empty row counts as an element."""
     if isinstance(value, np.ndarray):
         return value.nbytes or value.itemsize * math.prod(value.shape[: value.shape.index(0)])
     if isinstance(value, list | dict):
-        return sum(map(weigh, value.values() if isinstance(value, dict) else value))
+        return sum(map(output_bytes, value.values() if isinstance(value, dict) else value))
     return 8

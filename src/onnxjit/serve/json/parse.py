@@ -23,7 +23,7 @@ MAX_DEPTH = 64
 # Below these sizes, Python objects are the quicker way.
 _MIN_BYTES, _MIN_NUMBERS = 1024, 65
 _EXACT_BELOW = 2.0**53
-_PIECE = 1 << 16
+_CHUNK_BYTES = 1 << 16
 _SPECIAL = re.compile("NaN|-?Infinity")
 
 
@@ -33,7 +33,7 @@ def parse(body: bytes) -> Any:
         document = orjson.loads(body)
     except orjson.JSONDecodeError as error:
         if body.startswith(codecs.BOM_UTF8):
-            return parse(_without_mark(body))
+            return parse(_without_byte_order_mark(body))
         raise _explain(error, body) from None
     if len(body) > 2 * MAX_DEPTH and _count_openings(body) > MAX_DEPTH:
         _check_depth(document)
@@ -43,14 +43,14 @@ def parse(body: bytes) -> Any:
 def parse_tensors(body: bytes | memoryview) -> Any:
     """Like `parse`, but the document may hold int64 and float64 arrays in place of lists."""
     if len(body) >= _MIN_BYTES:
-        walk = _Walk()
+        converter = _Converter()
         try:
-            document = walk.convert(simdjson.Parser().parse(body), 0)
+            document = converter.convert(simdjson.Parser().parse(body), 0)
         except (_Irregular, TypeError, ValueError, RuntimeError):
             pass  # `parse` copes, or says what is wrong.
         else:
-            # The walk skips the leaves. Only a count shows that no container hides among them.
-            if walk.containers == _count_openings(body):
+            # The converter skips the leaves. Only a count shows that no container hides among them.
+            if converter.containers == _count_openings(body):
                 return document
     return parse(bytes(body))
 
@@ -59,7 +59,9 @@ class _Irregular(Exception):
     """The document needs the general parser."""
 
 
-class _Walk:
+class _Converter:
+    """Turns simdjson's lazy document into Python objects and arrays, counting its containers."""
+
     def __init__(self) -> None:
         self.containers = 0
 
@@ -87,20 +89,20 @@ class _Walk:
         if depth + len(shape) >= MAX_DEPTH:
             raise _Irregular
         if type(first) in (int, float) and math.prod(shape) >= _MIN_NUMBERS:
-            self._check_rows(array, shape)
+            self._check_even_nesting(array, shape)
             return _read_numbers(array, first).reshape(shape)
         self.containers += 1
         if len(shape) > 1 or type(first) is simdjson.Object:
             return [self.convert(element, depth + 1) for element in array]
         return array.as_list()
 
-    def _check_rows(self, array: Any, shape: list[int]) -> None:
-        """The parser flattens whatever it is given. A row that is a number raises TypeError."""
+    def _check_even_nesting(self, array: Any, shape: list[int]) -> None:
+        """simdjson flattens any nesting. A number where a list belongs raises TypeError."""
         for depth, size in enumerate(shape):
-            rows: Any = [array]
+            lists: Any = [array]
             for _ in range(depth):
-                rows = chain.from_iterable(rows)
-            if set(map(len, rows)) != {size}:
+                lists = chain.from_iterable(lists)
+            if set(map(len, lists)) != {size}:
                 raise _Irregular
             self.containers += math.prod(shape[:depth])
 
@@ -121,10 +123,12 @@ def _count_openings(body: bytes | memoryview) -> int:
     """How many of the bytes are [ or {, inside strings or not."""
     if len(body) < 4096:
         return sum(map(bytes(body).count, b"[{"))
-    codes = np.frombuffer(body, np.uint8)
-    # The two differ in one bit. Pieces keep the temporary arrays in the cache.
-    pieces = (codes[at : at + _PIECE] | 0x20 for at in range(0, len(codes), _PIECE))
-    return sum(int(np.count_nonzero(piece == ord("{"))) for piece in pieces)
+    characters = np.frombuffer(body, np.uint8)
+    # The two differ in one bit. Chunks keep the temporary arrays in the cache.
+    chunks = (
+        characters[at : at + _CHUNK_BYTES] | 0x20 for at in range(0, len(characters), _CHUNK_BYTES)
+    )
+    return sum(int(np.count_nonzero(chunk == ord("{"))) for chunk in chunks)
 
 
 def _check_depth(document: Any) -> None:
@@ -145,7 +149,7 @@ def _too_deep() -> BadRequest:
     return BadRequest(f"The JSON is nested more than {MAX_DEPTH} levels deep")
 
 
-def _without_mark(body: bytes) -> bytes:
+def _without_byte_order_mark(body: bytes) -> bytes:
     rest = body.removeprefix(codecs.BOM_UTF8)
     if rest.startswith(codecs.BOM_UTF8):
         raise LegacyClientError("The body starts with more than one byte-order mark")

@@ -24,14 +24,14 @@ _OBJECT = np.dtype(object)
 _JSON_NAMES = {bool: "true or false", str: "a string", dict: "an object", type(None): "null"}
 # NumPy keeps these settings in the context. Copying one is much quicker than making them anew.
 with np.errstate(over="raise", invalid="ignore"):
-    _RAISING = contextvars.copy_context()
+    _RAISE_ON_OVERFLOW = contextvars.copy_context()
 
 
 def decode_inputs(
     data: Any, inputs: Mapping[str, ValueType], overridable: Mapping[str, ValueType]
 ) -> dict[str, Any]:
     """Read the inputs of the sessions API, whose shapes follow from their nesting."""
-    return _RAISING.copy().run(_decode_inputs, data, inputs, overridable)
+    return _RAISE_ON_OVERFLOW.copy().run(_decode_inputs, data, inputs, overridable)
 
 
 def _decode_inputs(
@@ -114,7 +114,7 @@ def _fit_rank(
 
 def decode_elements(name: str, value: Any, dtype: DType) -> Array:
     """Read evenly nested JSON arrays, or numbers of a wider type, as `dtype`."""
-    return _RAISING.copy().run(_to_array, name, value, dtype)
+    return _RAISE_ON_OVERFLOW.copy().run(_to_array, name, value, dtype)
 
 
 def _to_array(name: str, value: Any, dtype: DType) -> Array:

@@ -64,7 +64,7 @@ _MESSAGES = {
     "RepositoryModelUnloadResponse": [],
 }
 
-_Field = descriptor_pb2.FieldDescriptorProto
+_FieldProto = descriptor_pb2.FieldDescriptorProto
 
 
 def _add_field(message: Any, number: int, kind: str, name: str) -> None:
@@ -74,12 +74,12 @@ def _add_field(message: Any, number: int, kind: str, name: str) -> None:
         _add_field(entry, 1, "string", "key")
         _add_field(entry, 2, kind.removesuffix("{}"), "value")
         kind = f"{message.name}.{entry.name}[]"
-    label = _Field.LABEL_REPEATED if kind.endswith("[]") else _Field.LABEL_OPTIONAL
+    label = _FieldProto.LABEL_REPEATED if kind.endswith("[]") else _FieldProto.LABEL_OPTIONAL
     field, kind = message.field.add(name=name, number=number, label=label), kind.removesuffix("[]")
     if kind.islower():
-        field.type = _Field.Type.Value(f"TYPE_{kind.upper()}")
+        field.type = _FieldProto.Type.Value(f"TYPE_{kind.upper()}")
     else:
-        field.type, field.type_name = _Field.TYPE_MESSAGE, f".{PACKAGE}.{kind}"
+        field.type, field.type_name = _FieldProto.TYPE_MESSAGE, f".{PACKAGE}.{kind}"
 
 
 def _build() -> dict[str, Any]:

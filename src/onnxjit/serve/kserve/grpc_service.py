@@ -12,19 +12,19 @@ import grpc
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from onnxjit.serve.errors import BadRequest, ClientGone, NotFound, TooSlow, brief, for_client
+from onnxjit.serve.errors import BadRequest, ClientGone, NoSuchResource, TooSlow, brief, for_client
 from onnxjit.serve.json.encoding import describe
 from onnxjit.serve.json.parse import Parse
 from onnxjit.serve.kserve import inference
 from onnxjit.serve.kserve.grpc_messages import MESSAGES, PACKAGE
-from onnxjit.serve.kserve.inference import Input
-from onnxjit.serve.models.model import Model
+from onnxjit.serve.kserve.inference import InputTensor
+from onnxjit.serve.models.model import ServedModel
 from onnxjit.serve.models.queues import Feed
 from onnxjit.serve.service import Service
 from onnxjit.serve.transport.promises import as_future
 
 # Takes the request's message, and returns the fields of the response.
-Method = Callable[[Service, Any], Coroutine[Any, Any, dict[str, Any]]]
+RpcMethod = Callable[[Service, Any], Coroutine[Any, Any, dict[str, Any]]]
 
 _HEALTH_METHODS = ("ServerLive", "ServerReady")
 # The field of `Contents` for each datatype that has one, with its NumPy type.
@@ -62,7 +62,7 @@ async def listen(service: Service, address: str) -> tuple[grpc.aio.Server, int]:
     return server, port
 
 
-def _handler(service: Service, name: str, method: Method) -> Any:
+def _handler(service: Service, name: str, method: RpcMethod) -> Any:
     request_type, response_type = MESSAGES[f"{name}Request"], MESSAGES[f"{name}Response"]
 
     async def handle(_: Any, context: Any) -> bytes:
@@ -109,7 +109,7 @@ async def _receive(context: Any, request_type: Any, seconds: float) -> Any:
         raise BadRequest(f"The message is not a {request_type.__name__}") from None
 
 
-def _constant(fields: dict[str, Any]) -> Method:
+def _constant(fields: dict[str, Any]) -> RpcMethod:
     async def method(service: Service, request: Any) -> dict[str, Any]:
         return fields
 
@@ -119,7 +119,7 @@ def _constant(fields: dict[str, Any]) -> Method:
 async def _model_ready(service: Service, request: Any) -> dict[str, Any]:
     try:
         inference.find(service, request.name, request.version)
-    except NotFound:
+    except NoSuchResource:
         return {"ready": False}
     return {"ready": True}
 
@@ -148,19 +148,19 @@ async def _infer(service: Service, request: Any) -> dict[str, Any]:
     tensors, raw = request.inputs[:], request.raw_input_contents[:]
     wanted = [output.name for output in request.outputs]
 
-    def read(_: Parse) -> tuple[Model, Feed]:
+    def read(_: Parse) -> tuple[ServedModel, Feed]:
         for holder in (request, *tensors, *request.outputs):
             inference.check_parameters(holder.parameters)
         if raw and len(raw) != len(tensors):
             raise BadRequest(f"There are {len(tensors)} inputs and {len(raw)} raw_input_contents")
         contents = [memoryview(each) for each in raw] or [_contents(each) for each in tensors]
         inputs = [
-            Input(each.name, each.datatype, each.shape[:], data)
+            InputTensor(each.name, each.datatype, each.shape[:], data)
             for each, data in zip(tensors, contents, strict=True)
         ]
         return model, inference.read_feed(model, inputs, wanted)
 
-    def write(model: Model, outputs: list[Any]) -> dict[str, Any]:
+    def write(model: ServedModel, outputs: list[Any]) -> dict[str, Any]:
         picked = inference.pick_outputs(model, outputs, wanted)
         return {
             "model_name": model.name,
@@ -183,7 +183,7 @@ def _contents(tensor: Any) -> Any:
     return np.array(getattr(tensor.contents, field), dtype)
 
 
-_METHODS: dict[str, Method] = {
+_METHODS: dict[str, RpcMethod] = {
     "ServerLive": _constant({"live": True}),
     "ServerReady": _constant({"ready": True}),
     "ServerMetadata": _constant(inference.SERVER_METADATA),

@@ -13,9 +13,9 @@ import numpy as np
 from onnxjit import ValueType, __version__
 from onnxjit.base import dtypes
 from onnxjit.base.dtypes import BOOL, STRING, Array, DType
-from onnxjit.serve.errors import BadRequest, NotFound, brief
+from onnxjit.serve.errors import BadRequest, NoSuchResource, brief
 from onnxjit.serve.json.tensors import decode_elements
-from onnxjit.serve.models.model import Model, sizes_of, type_string
+from onnxjit.serve.models.model import ServedModel, sizes_of, type_string
 from onnxjit.serve.models.queues import Feed
 from onnxjit.serve.service import Service
 
@@ -40,7 +40,7 @@ DATATYPES = {dtype: _datatype(dtype) for dtype in dtypes.ALL}
 
 
 @dataclass(slots=True)
-class Input:
+class InputTensor:
     """`data` is a memoryview of raw bytes, or elements that `decode_elements` takes."""
 
     name: str
@@ -49,13 +49,13 @@ class Input:
     data: Any
 
 
-def find(service: Service, name: str, version: str) -> Model:
+def find(service: Service, name: str, version: str) -> ServedModel:
     """Without a version, the latest that is loaded."""
     store = service.store
     model = store.models.get((name, version or store.latest.get(name, "")))
     if model is None:
         which = f" in version {brief(version)}" if version else ""
-        raise NotFound(f"The model {brief(name)} is not loaded{which}")
+        raise NoSuchResource(f"The model {brief(name)} is not loaded{which}")
     return model
 
 
@@ -112,7 +112,7 @@ async def load(service: Service, name: str) -> None:
         if not model.is_upload and (model.version in stored or model.options.path):
             wanted[model.version] = model.options
     if not wanted:
-        raise NotFound(f"The model {brief(name)} has no file in the model folder")
+        raise NoSuchResource(f"The model {brief(name)} has no file in the model folder")
     for version, options in wanted.items():
         await store.load(name, version, options, replace=True)
 
@@ -123,12 +123,12 @@ def unload(service: Service, name: str) -> None:
         service.store.remove(name, version)
 
 
-def conversion_size(model: Model, raw_size: int) -> int:
+def conversion_size(model: ServedModel, raw_size: int) -> int:
     """How many of a request's raw bytes take work to read. Numbers are used where they lie."""
     return raw_size if any(each.dtype is STRING for each in model.inputs.values()) else 0
 
 
-def read_feed(model: Model, inputs: Iterable[Input], wanted: Iterable[str]) -> Feed:
+def read_feed(model: ServedModel, inputs: Iterable[InputTensor], wanted: Iterable[str]) -> Feed:
     """Check a request against its model. `wanted` names outputs."""
     model.count_execution()
     for name in wanted:
@@ -150,7 +150,7 @@ def read_feed(model: Model, inputs: Iterable[Input], wanted: Iterable[str]) -> F
     return feed
 
 
-def _read_tensor(given: Input, declared: ValueType) -> Array:
+def _read_tensor(given: InputTensor, declared: ValueType) -> Array:
     name, shape = given.name, given.shape
     if declared.kind == "optional" and declared.element:
         declared = declared.element
@@ -184,7 +184,8 @@ def _from_bytes(name: str, raw: memoryview, dtype: DType) -> Array:
     if dtype is BOOL:
         return np.frombuffer(raw, np.uint8) != 0
     if dtype.bits < 8:  # Each takes a byte, of which only the low bits count.
-        return (np.frombuffer(raw, np.uint8) & (1 << dtype.bits) - 1).view(dtype.numpy)
+        mask = (1 << dtype.bits) - 1
+        return (np.frombuffer(raw, np.uint8) & mask).view(dtype.numpy)
     return np.frombuffer(raw, dtype.numpy)
 
 
@@ -206,7 +207,9 @@ def decode_texts(name: str, strings: Iterable[bytes | memoryview]) -> list[str]:
         raise BadRequest(f"Input {name} holds {brief(error.object)}, which is not UTF-8") from None
 
 
-def pick_outputs(model: Model, outputs: list[Any], wanted: Iterable[str]) -> Mapping[str, Array]:
+def pick_outputs(
+    model: ServedModel, outputs: list[Any], wanted: Iterable[str]
+) -> Mapping[str, Array]:
     """The outputs that were asked for, or else all that are present."""
     by_name = dict(zip(model.outputs, outputs, strict=True))
     picked = {name: by_name[name] for name in wanted} or by_name

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
-from onnxjit.serve.errors import BadRequest, NotFound, brief
+from onnxjit.serve.errors import BadRequest, NoSuchResource, brief
 from onnxjit.serve.json.encoding import dumps, encodable
 from onnxjit.serve.json.parse import Parse
 from onnxjit.serve.kserve import inference
-from onnxjit.serve.kserve.inference import Input
-from onnxjit.serve.models.model import Model
+from onnxjit.serve.kserve.inference import InputTensor
+from onnxjit.serve.models.model import ServedModel
 from onnxjit.serve.models.queues import Feed
 from onnxjit.serve.service import Service
 from onnxjit.serve.transport.messages import Reply, Request
@@ -26,9 +26,9 @@ _JSON_NAMES = {
 }
 
 
-async def answer(service: Service, method: str, parts: list[str], request: Request) -> Reply:
-    """`parts` is the path after /v2."""
-    match method, parts:
+async def answer(service: Service, method: str, path: list[str], request: Request) -> Reply:
+    """`path` is what follows /v2."""
+    match method, path:
         case _, ["models", name, "versions", version, *action]:
             return await _answer_model(service, method, name, version, action, request)
         case _, ["models", name, *action]:
@@ -55,8 +55,8 @@ async def _answer_model(
 ) -> Reply:
     match method, action:
         case "POST", ["infer"]:
-            call = _Call(inference.find(service, name, version), request)
-            return await service.infer(call.size, call.read, call.write)
+            exchange = _InferenceExchange(inference.find(service, name, version), request)
+            return await service.infer(exchange.size, exchange.read, exchange.write)
         case "GET", []:
             return Reply(dumps(inference.model_metadata(service, name, version)))
         case "GET", ["ready"]:
@@ -65,14 +65,14 @@ async def _answer_model(
     raise _no_route(request)
 
 
-def _no_route(request: Request) -> NotFound:
-    return NotFound(f"There is no {request.method} {brief(request.target)}")
+def _no_route(request: Request) -> NoSuchResource:
+    return NoSuchResource(f"There is no {request.method} {brief(request.target)}")
 
 
-class _Call:
+class _InferenceExchange:
     """One inference: its request says how to write its reply."""
 
-    def __init__(self, model: Model, request: Request) -> None:
+    def __init__(self, model: ServedModel, request: Request) -> None:
         self._model, self._body = model, request.body
         self._json_size = len(request.body)
         if (length := request.headers.get(_JSON_LENGTH.lower())) is not None:
@@ -87,7 +87,7 @@ class _Call:
         raw_size = len(request.body) - self._json_size
         self.size = self._json_size + inference.conversion_size(model, raw_size)
 
-    def read(self, parse: Parse) -> tuple[Model, Feed]:
+    def read(self, parse: Parse) -> tuple[ServedModel, Feed]:
         document = parse(self._body[: self._json_size])
         self._id = _field(document, "id", str, "")
         self._binary = _field(_parameters(document), "binary_data_output", bool, False)
@@ -108,12 +108,12 @@ class _Call:
             elif data is None:
                 raise BadRequest(f"Input {brief(name)} has neither data nor binary_data_size")
             shape = list(map(_whole, _field(each, "shape", list)))
-            inputs.append(Input(name, _field(each, "datatype", str), shape, data))
+            inputs.append(InputTensor(name, _field(each, "datatype", str), shape, data))
         if raw:
             raise BadRequest(f"{len(raw)} bytes of binary data belong to no input")
         return self._model, inference.read_feed(self._model, inputs, self._wanted)
 
-    def write(self, model: Model, outputs: list[Any]) -> Reply:
+    def write(self, model: ServedModel, outputs: list[Any]) -> Reply:
         described, raw = [], []
         for name, array in inference.pick_outputs(model, outputs, self._wanted).items():
             entry = inference.describe_output(name, array)

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 from operator import attrgetter
 from typing import Any
 
@@ -17,26 +18,26 @@ import numpy as np
 from onnxjit import NodeArg, OnnxJitError, RunOptions, ValueType
 from onnxjit.base.dtypes import STRING
 from onnxjit.serve.errors import LegacyClientError
-from onnxjit.serve.sessions_api.options import Options
+from onnxjit.serve.sessions_api.options import ModelOptions
 
-_MAX_LAYOUTS = 4096
+_MAX_FEED_INFOS = 4096
 _SHAPE = attrgetter("shape")
-_WARM_SIZE, _WARM_ELEMENTS, _WARM_SECONDS = 64, 1 << 22, 10.0
+_WARM_SIZE, _MAX_WARM_ELEMENTS, _WARM_SECONDS = 64, 1 << 22, 10.0
 
 
 @dataclass(slots=True)
-class Layout:
+class FeedInfo:
     """What is known of the feeds that have one set of shapes."""
 
     is_steady: bool = False  # Whatever their values, they take about as long.
-    rows: int = 0  # 0 unless the feed can be merged with others.
-    row_shapes: tuple[tuple[int, ...], ...] = ()
-    size: int = 0  # In bytes.
-    seconds: float = math.inf  # What the latest took, if they are steady.
+    samples: int = 0  # The size of axis 0, or 0 if the feed cannot be merged with others.
+    sample_shapes: tuple[tuple[int, ...], ...] = ()
+    input_bytes: int = 0
+    seconds: float = math.inf  # What the latest run took, if they are steady.
 
 
-class Model:
-    def __init__(self, name: str, version: str, source: str | bytes, options: Options) -> None:
+class ServedModel:
+    def __init__(self, name: str, version: str, source: str | bytes, options: ModelOptions) -> None:
         """Compile the model and run it once. This takes long, so it is for a loading thread."""
         self.name, self.version, self.options = name, version, options
         self.is_upload = isinstance(source, bytes)
@@ -48,7 +49,7 @@ class Model:
         }
         self.batching = self.session.analyze_batching()
         self._takes_tensors = all(each.kind == "tensor" for each in self.inputs.values())
-        self._layouts: dict[tuple[tuple[int, ...], ...], Layout] = {}
+        self._feed_infos: dict[tuple[tuple[int, ...], ...], FeedInfo] = {}
         self._compilations = 0
         self._warm_up()
         self.created_at = int(time.time())
@@ -60,32 +61,33 @@ class Model:
         self.execution_count += 1
         self.last_executed_at = time.time()
 
-    def layout(self, feed: Mapping[str, Any]) -> Layout:
+    def feed_info(self, feed: Mapping[str, Any]) -> FeedInfo:
         """`feed` has its inputs in the model's order."""
         if not self._takes_tensors or len(feed) != len(self.inputs):
-            return Layout()
+            return FeedInfo()
         shapes = tuple(map(_SHAPE, feed.values()))
-        layout = self._layouts.get(shapes)
-        if layout is None:
-            if len(self._layouts) == _MAX_LAYOUTS:
-                del self._layouts[next(iter(self._layouts))]
+        info = self._feed_infos.get(shapes)
+        if info is None:
+            if len(self._feed_infos) == _MAX_FEED_INFOS:
+                del self._feed_infos[next(iter(self._feed_infos))]
             named = dict(zip(feed, shapes, strict=True))
-            layout = self._layouts[shapes] = Layout(self.batching.is_steady(named))
+            info = self._feed_infos[shapes] = FeedInfo(self.batching.is_steady(named))
             if self.batching.admits(named):
-                layout.rows, layout.row_shapes = shapes[0][0], tuple(s[1:] for s in shapes)
-                layout.size = sum(array.nbytes for array in feed.values())
-        return layout
+                info.samples = shapes[0][0]
+                info.sample_shapes = tuple(shape[1:] for shape in shapes)
+                info.input_bytes = sum(array.nbytes for array in feed.values())
+        return info
 
-    def record_speed(self, layout: Layout, seconds: float) -> None:
+    def record_speed(self, info: FeedInfo, seconds: float) -> None:
         self.forget_old_speeds()
-        if layout.is_steady:
-            layout.seconds = seconds
+        if info.is_steady:
+            info.seconds = seconds
 
     def forget_old_speeds(self) -> None:
         if self._compilations != self.session.compilation_count:
             # The new code may have displaced the code that was timed.
             self._compilations = self.session.compilation_count
-            for each in self._layouts.values():
+            for each in self._feed_infos.values():
                 each.seconds = math.inf
 
     def _warm_up(self) -> None:
@@ -94,8 +96,8 @@ class Model:
         timer = threading.Timer(_WARM_SECONDS, setattr, (options, "terminate", True))
         timer.start()
         try:
-            for rows in (1, 2) if self.batching.rows_are_independent else (1,):
-                feed = {x.name: _zeros(x.value_type, rows) for x in self.session.get_inputs()}
+            for samples in (1, 2) if self.batching.rows_are_independent else (1,):
+                feed = {x.name: _zeros(x.value_type, samples) for x in self.session.get_inputs()}
                 if all(array is not None for array in feed.values()):
                     with contextlib.suppress(OnnxJitError, MemoryError):
                         self.session.run(None, feed, options)
@@ -103,14 +105,15 @@ class Model:
             timer.cancel()
 
 
-def _zeros(declared: ValueType, rows: int) -> Any:
+def _zeros(declared: ValueType, samples: int) -> Any:
     if declared.kind != "tensor" or declared.dtype is None or declared.shape is None:
         return None
+    defaults = chain([samples], repeat(_WARM_SIZE))
     shape = [
-        size if isinstance(size, int) else _WARM_SIZE if axis else rows
-        for axis, size in enumerate(declared.shape)
+        size if isinstance(size, int) else default
+        for size, default in zip(declared.shape, defaults, strict=False)
     ]
-    if math.prod(shape) > _WARM_ELEMENTS:
+    if math.prod(shape) > _MAX_WARM_ELEMENTS:
         return None
     return (
         np.full(shape, "", object)
@@ -146,4 +149,4 @@ def type_string(declared: ValueType) -> str:
     if declared.kind in ("tensor", "unknown"):
         return f"{element or 'unknown'}[{','.join(map(str, sizes_of(declared)))}]"
     held = type_string(declared.element or ValueType("unknown"))
-    return f"{declared.kind}({element}{',' * bool(element)}{held})"
+    return f"{declared.kind}({element},{held})" if element else f"{declared.kind}({held})"

@@ -1,10 +1,10 @@
 """Shares the workers between models, and chooses the thread for each run.
 
-Nothing waits for company. Requests merge only with those that arrive in the same turn of the event
-loop, or that are queued anyway because every worker is busy.
+No request is held back to fill a batch. Requests merge only with those that arrive in the same turn
+of the event loop, or that are queued anyway because every worker is busy.
 
-A run that lacks code lends its worker while it compiles. Others that lack code meanwhile end, and
-start again afterwards, so that they hold no threads.
+A run that must compile gives up its worker meanwhile. Other runs of that model that must compile
+are postponed, and start again afterwards, so that they hold no threads.
 """
 
 from __future__ import annotations
@@ -25,13 +25,13 @@ from onnxjit import RunOptions
 from onnxjit.base import progress
 from onnxjit.serve.config import Config
 from onnxjit.serve.errors import ClientGone, QueueFull, TimedOut, for_client
-from onnxjit.serve.models.model import Layout, Model
+from onnxjit.serve.models.model import FeedInfo, ServedModel
 from onnxjit.serve.models.queues import Batch, Feed, Job, Queue
 from onnxjit.serve.observability.metrics import Metrics
 from onnxjit.serve.transport.promises import Handler, Threads
 
 # A run this short stays on the event loop, where a worker would cost a large share of its time.
-_QUICK_SECONDS = 0.001
+_MAX_INLINE_SECONDS = 0.001
 # Other models can wait for a run this short.
 _BRIEF_SECONDS = 0.1
 # The loop turns to its sockets after running models for this long.
@@ -39,7 +39,7 @@ _TURN_SECONDS = 0.005
 
 
 @dataclass(slots=True, eq=False)
-class _Run:
+class _RunningBatch:
     """A batch on a thread."""
 
     batch: Batch
@@ -48,43 +48,43 @@ class _Run:
 
 
 class _Postponed(Exception):
-    """Ends a run that lacks code, and cannot compile it now."""
+    """Ends a run that must compile, and may not do so now."""
 
 
 class Scheduler:
     def __init__(
-        self, config: Config, metrics: Metrics, loaded: Callable[[], Collection[Model]]
+        self, config: Config, metrics: Metrics, loaded: Callable[[], Collection[ServedModel]]
     ) -> None:
         self.queue = Queue(config.max_batch)
-        self.running: set[_Run] = set()
-        self.compiling: dict[Model, _Run] = {}
+        self.running: set[_RunningBatch] = set()
+        self.compiling: dict[ServedModel, _RunningBatch] = {}
         self._config, self._metrics, self._loaded = config, metrics, loaded
         self._loop = asyncio.get_running_loop()
         # As many runs may compile as may compute.
         self.threads = Threads("run", 2 * config.workers)
-        self._runs: Counter[Model] = Counter()  # Those in `running`.
+        self._runs: Counter[ServedModel] = Counter()  # Those in `running`.
         self._dispatch_is_due = False
 
-    def submit(self, model: Model, feed: Feed) -> Job:
+    def submit(self, model: ServedModel, feed: Feed) -> Job:
         """Await the job at once, for the model's outputs. `feed` is in the model's order."""
-        config, ousted = self._config, None
+        config, evicted = self._config, None
         if self.queue.size >= config.max_queue + config.workers - len(self.running):
-            ousted = self.queue.surplus(model)
-            if ousted is None:
+            evicted = self.queue.job_to_evict(model)
+            if evicted is None:
                 raise QueueFull(config.max_queue)
-            self.queue.remove(ousted)
-        job = Job(model, feed, model.layout(feed), time.perf_counter(), self._withdraw)
+            self.queue.remove(evicted)
+        job = Job(model, feed, model.feed_info(feed), time.perf_counter(), self._withdraw)
         self.queue.add(job)
         self._dispatch_soon()
-        if ousted:
-            ousted.reject(QueueFull(config.max_queue))
+        if evicted:
+            evicted.reject(QueueFull(config.max_queue))
         return job
 
     def stop_runs(self) -> None:
         for run in self._under_way():
             run.options.terminate = True
 
-    def _under_way(self) -> list[_Run]:
+    def _under_way(self) -> list[_RunningBatch]:
         return [*self.running, *self.compiling.values()]
 
     def _withdraw(self, job: Job) -> None:
@@ -105,7 +105,7 @@ class Scheduler:
     def _dispatch(self) -> None:
         self._dispatch_is_due = False
         deadline = time.perf_counter() + _TURN_SECONDS
-        while self.queue.lines and len(self.running) < self._config.workers:
+        while self.queue.by_model and len(self.running) < self._config.workers:
             batch = self.queue.take(self._runs, self._admits_another)
             if batch is None:
                 return
@@ -113,7 +113,7 @@ class Scheduler:
                 batch.resume()
             else:
                 self._start(batch)
-            if self.queue.lines and time.perf_counter() > deadline:
+            if self.queue.by_model and time.perf_counter() > deadline:
                 self._dispatch_soon()
                 return
 
@@ -121,23 +121,23 @@ class Scheduler:
         """A model that is running already leaves the last worker to the others, unless briefly."""
         if len(self.running) + 1 < self._config.workers:
             return True
-        is_brief = batch.jobs and sum(job.layout.seconds for job in batch.jobs) < _BRIEF_SECONDS
+        is_brief = batch.jobs and sum(job.info.seconds for job in batch.jobs) < _BRIEF_SECONDS
         return bool(is_brief) or all(model is batch.model for model in self._loaded())
 
     def _start(self, batch: Batch) -> None:
         model, jobs = batch.model, batch.jobs
-        feed, layout = jobs[0].feed, jobs[0].layout
+        feed, info = jobs[0].feed, jobs[0].info
         if len(jobs) > 1:
             feed = {name: np.concatenate([job.feed[name] for job in jobs]) for name in feed}
-            layout = model.layout(feed)
-            if not layout.rows:
+            info = model.feed_info(feed)
+            if not info.samples:
                 self._separate(batch)
                 return
         # New code may displace that of a quick run, and the loop must never wait for a compiler.
-        if layout.seconds >= _QUICK_SECONDS or model in self.compiling:
-            Handler(self._run_on_worker(_Run(batch), feed, layout))
+        if info.seconds >= _MAX_INLINE_SECONDS or model in self.compiling:
+            Handler(self._run_on_worker(_RunningBatch(batch), feed, info))
             return
-        model.busy_seconds += layout.seconds
+        model.busy_seconds += info.seconds
         try:
             outputs = model.session.run(None, feed)
         except Exception as error:
@@ -145,7 +145,7 @@ class Scheduler:
         else:
             self._deliver(batch, outputs)
 
-    async def _run_on_worker(self, run: _Run, feed: Feed, layout: Layout) -> None:
+    async def _run_on_worker(self, run: _RunningBatch, feed: Feed, info: FeedInfo) -> None:
         batch = run.batch
         self._take_worker(run)
         timer = self._loop.call_later(self._config.max_run_seconds, self._expire, run)
@@ -156,19 +156,19 @@ class Scheduler:
         except Exception as error:
             self._fail(batch, error)
         else:
-            batch.model.record_speed(layout, seconds)
+            batch.model.record_speed(info, seconds)
             if batch.jobs:
                 self._deliver(batch, outputs)
         finally:
             timer.cancel()
             self._free_worker(run)
 
-    def _take_worker(self, run: _Run) -> None:
+    def _take_worker(self, run: _RunningBatch) -> None:
         run.since = time.perf_counter()
         self.running.add(run)
         self._runs[run.batch.model] += 1
 
-    def _free_worker(self, run: _Run) -> None:
+    def _free_worker(self, run: _RunningBatch) -> None:
         model = run.batch.model
         model.busy_seconds += time.perf_counter() - run.since
         self.running.remove(run)
@@ -177,20 +177,20 @@ class Scheduler:
             del self._runs[model]
         self._dispatch_soon()
 
-    def _compute(self, run: _Run, feed: Feed) -> tuple[list[Any], float]:
+    def _compute(self, run: _RunningBatch, feed: Feed) -> tuple[list[Any], float]:
         """On the run's thread. The time is the processor's, which leaves out waits for the GIL."""
         started = time.thread_time()
-        with progress.around_compiling(partial(self._lending_worker, run)):
+        with progress.around_compiling(partial(self._without_worker, run)):
             outputs = run.batch.model.session.run(None, feed, run.options)
         return outputs, time.thread_time() - started
 
     @contextmanager
-    def _lending_worker(self, run: _Run) -> Iterator[None]:
-        """On the run's thread."""
+    def _without_worker(self, run: _RunningBatch) -> Iterator[None]:
+        """On the run's thread: free its worker during a compilation, and then wait for one."""
 
-        def wait_for(step: Callable[[_Run, Future[None]], None]) -> None:
+        def wait_for(transition: Callable[[_RunningBatch, Future[None]], None]) -> None:
             permission: Future[None] = Future()
-            self._loop.call_soon_threadsafe(step, run, permission)
+            self._loop.call_soon_threadsafe(transition, run, permission)
             permission.result()
 
         wait_for(self._begin_compiling)
@@ -199,10 +199,10 @@ class Scheduler:
         finally:
             wait_for(self._end_compiling)
 
-    def _may_compile(self, model: Model) -> bool:
+    def _may_compile(self, model: ServedModel) -> bool:
         return model not in self.compiling and len(self.compiling) < self._config.workers
 
-    def _begin_compiling(self, run: _Run, permission: Future[None]) -> None:
+    def _begin_compiling(self, run: _RunningBatch, permission: Future[None]) -> None:
         if not self._may_compile(run.batch.model):
             permission.set_exception(_Postponed())
             return
@@ -210,7 +210,7 @@ class Scheduler:
         self._free_worker(run)
         permission.set_result(None)
 
-    def _end_compiling(self, run: _Run, permission: Future[None]) -> None:
+    def _end_compiling(self, run: _RunningBatch, permission: Future[None]) -> None:
         model = run.batch.model
 
         def resume() -> None:
@@ -229,7 +229,7 @@ class Scheduler:
             if self._may_compile(batch.model):  # The compilation has ended meanwhile.
                 self.queue.release()
 
-    def _expire(self, run: _Run) -> None:
+    def _expire(self, run: _RunningBatch) -> None:
         """Answer now. The worker stays busy until the run notices that it should stop."""
         run.options.terminate = True
         seconds = self._config.max_run_seconds
@@ -242,7 +242,7 @@ class Scheduler:
         self._metrics.count_run(batch.model, [now - job.submitted for job in jobs])
         end, is_shared = 0, len(jobs) > 1
         for job in jobs:
-            start, end = end, end + job.layout.rows
+            start, end = end, end + job.info.samples
             if not job.is_withdrawn:
                 job.resolve([output[start:end] for output in outputs] if is_shared else outputs)
 

@@ -16,14 +16,14 @@ from onnxjit.serve.config import Config
 from onnxjit.serve.errors import (
     Conflict,
     LegacyClientError,
-    NotFound,
+    NoSuchResource,
     Overloaded,
     RequestError,
     brief,
 )
-from onnxjit.serve.models.model import Model
+from onnxjit.serve.models.model import ServedModel
 from onnxjit.serve.process import return_memory
-from onnxjit.serve.sessions_api.options import Options
+from onnxjit.serve.sessions_api.options import ModelOptions
 from onnxjit.serve.sessions_api.prepare import MODEL_NAME, VERSION_NAME
 from onnxjit.serve.transport.promises import Handler, Threads
 
@@ -35,7 +35,7 @@ class Store:
     """A request keeps the model that it found, so replacing or removing one disturbs no run."""
 
     def __init__(self, config: Config) -> None:
-        self.models: dict[tuple[str, str], Model] = {}
+        self.models: dict[tuple[str, str], ServedModel] = {}
         self.latest: dict[str, str] = {}  # The latest loaded version of each model.
         self._folder = config.model_dir
         self._prepared = {(name, version): option for name, version, option in config.prepare_model}
@@ -49,20 +49,22 @@ class Store:
         self.loader = Threads("load", 1)
         self._collection_is_due = False
 
-    def find(self, name: str, version: str) -> Model:
+    def find(self, name: str, version: str) -> ServedModel:
         model = self.models.get((name, version))
         if model is None:
             check_names(name, version)
-            raise NotFound("session not found")
+            raise NoSuchResource("session not found")
         return model
 
     def versions(self, name: str) -> list[str]:
         """The versions that are loaded, the latest last."""
-        return sorted((version for each, version in self.models if each == name), key=_age)
+        return sorted(
+            (version for each, version in self.models if each == name), key=_version_order
+        )
 
-    def options(self, name: str, version: str) -> Options:
+    def options(self, name: str, version: str) -> ModelOptions:
         """Those of the command line, or else the defaults."""
-        return Options(self._prepared.get((name, version)))
+        return ModelOptions(self._prepared.get((name, version)))
 
     def check_absent(self, name: str, version: str) -> None:
         check_names(name, version)
@@ -73,11 +75,11 @@ class Store:
         self,
         name: str,
         version: str,
-        options: Options,
+        options: ModelOptions,
         *,
         upload: Callable[[], bytes] | None = None,
         replace: bool = False,
-    ) -> Model:
+    ) -> ServedModel:
         if self.loader.pending >= _MAX_WAITING_LOADS:
             raise Overloaded(f"{_MAX_WAITING_LOADS} models are waiting to load; try again later")
         model = await self.loader.run(self._build, name, version, options, upload)
@@ -93,12 +95,12 @@ class Store:
         return model
 
     def _build(
-        self, name: str, version: str, options: Options, upload: Callable[[], bytes] | None
-    ) -> Model:
+        self, name: str, version: str, options: ModelOptions, upload: Callable[[], bytes] | None
+    ) -> ServedModel:
         # A model given as bytes has no folder, so it can reach no external data.
         source = upload() if upload else options.path or self._locate(name, version)
         try:
-            return Model(name, version, source, options)
+            return ServedModel(name, version, source, options)
         except OnnxJitError as error:
             raise RequestError(f"Failed to load the model: {error.detail}") from None
 
@@ -111,7 +113,7 @@ class Store:
             del self.latest[name]
         _log.info("unloaded %s:%s", name, version)
 
-    def _release(self, model: Model) -> None:
+    def _release(self, model: ServedModel) -> None:
         profiled = model.session if model.session.get_session_options().enable_profiling else None
         # Once now, in case a cycle holds the model, and again when its last run has let go of it.
         self._collect_soon()
@@ -160,7 +162,7 @@ class Store:
             with contextlib.suppress(OSError):
                 versions |= {path.parent.name for path in folder.glob("*/model.onnx")}
                 versions |= {path.stem for path in folder.glob("*.onnx")}
-        return sorted(filter(VERSION_NAME.fullmatch, versions), key=_age)
+        return sorted(filter(VERSION_NAME.fullmatch, versions), key=_version_order)
 
     def stored(self) -> set[tuple[str, str]]:
         names = os.listdir(self._folder) if self._folder else []
@@ -179,7 +181,7 @@ def check_names(name: str, version: str) -> None:
         )
 
 
-def _age(version: str) -> list[tuple[int, str]]:
+def _version_order(version: str) -> list[tuple[int, str]]:
     """Orders numbers within versions by value, so that v10 follows v9."""
     return [(len(part) * part.isdigit(), part) for part in re.findall(r"\d+|\D+", version)]
 

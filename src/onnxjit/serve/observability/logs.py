@@ -42,8 +42,8 @@ class LogFile:
         self._thread = threading.Thread(target=self._write, name="log", daemon=True)
         self._thread.start()
 
-    def add(self, heading: str, text: str, clock: str = ":") -> None:
-        self._lines.append((time.time(), clock, heading, text))
+    def add(self, heading: str, text: str, time_separator: str = ":") -> None:
+        self._lines.append((time.time(), time_separator, heading, text))
         if not self._wake.is_set():
             self._wake.set()
 
@@ -65,9 +65,11 @@ class LogFile:
                     data = data[self._file.write(data) :]
 
 
-def _format(moment: float, clock: str, heading: str, text: str) -> str:
-    stamp = datetime.fromtimestamp(moment).isoformat(" ", "milliseconds").replace(":", clock)
-    return f"{stamp} {heading} {text if text.isprintable() else text.translate(_ESCAPES)}\n"
+def _format(moment: float, time_separator: str, heading: str, text: str) -> str:
+    timestamp = (
+        datetime.fromtimestamp(moment).isoformat(" ", "milliseconds").replace(":", time_separator)
+    )
+    return f"{timestamp} {heading} {text if text.isprintable() else text.translate(_ESCAPES)}\n"
 
 
 class Logs(logging.Handler):
@@ -94,8 +96,8 @@ class Logs(logging.Handler):
     def access(self, peer: str, task: str, started: float) -> None:
         """`started` is a reading of `time.perf_counter`."""
         microseconds = int((time.perf_counter() - started) * 1e6)
-        heading, clock = self._access_style
-        self._access.add(heading, f"{peer} task: {task} duration: {microseconds}", clock)
+        heading, time_separator = self._access_style
+        self._access.add(heading, f"{peer} task: {task} duration: {microseconds}", time_separator)
 
     def close(self) -> None:
         while self._files:

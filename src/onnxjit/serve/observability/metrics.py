@@ -18,7 +18,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from onnxjit.serve.models.model import Model
+from onnxjit.serve.models.model import ServedModel
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BOUNDS = [float(f"{digit}e{power}") for power in range(-4, 2) for digit in (1, 2.5, 5)]
@@ -33,11 +33,11 @@ class _ModelCounts:
 
 
 class Metrics(Collector):
-    def __init__(self, loaded: Callable[[], Sequence[Model]]) -> None:
+    def __init__(self, loaded: Callable[[], Sequence[ServedModel]]) -> None:
         # By transport and HTTP status.
         self.replies: defaultdict[tuple[str, int], int] = defaultdict(int)
         self._loaded = loaded
-        self._counts: WeakKeyDictionary[Model, _ModelCounts] = WeakKeyDictionary()
+        self._counts: WeakKeyDictionary[ServedModel, _ModelCounts] = WeakKeyDictionary()
         self._gauges: list[tuple[str, str, Callable[[], int]]] = []
         self._registry = prometheus_client.CollectorRegistry()
         self._registry.register(self)
@@ -46,7 +46,7 @@ class Metrics(Collector):
     def add_gauge(self, name: str, meaning: str, read: Callable[[], int]) -> None:
         self._gauges.append((name, meaning, read))
 
-    def count_run(self, model: Model, durations: Sequence[float]) -> None:
+    def count_run(self, model: ServedModel, durations: Sequence[float]) -> None:
         """Count one run, and the time that each of its requests took."""
         counts = self._counts_of(model)
         counts.runs += 1
@@ -54,10 +54,10 @@ class Metrics(Collector):
         for duration in durations:
             counts.buckets[bisect_left(_BOUNDS, duration)] += 1
 
-    def count_failure(self, model: Model) -> None:
+    def count_failure(self, model: ServedModel) -> None:
         self._counts_of(model).failures += 1
 
-    def _counts_of(self, model: Model) -> _ModelCounts:
+    def _counts_of(self, model: ServedModel) -> _ModelCounts:
         return self._counts.get(model) or self._counts.setdefault(model, _ModelCounts())
 
     def render(self) -> bytes:

@@ -15,8 +15,8 @@ from onnxjit.serve.config import Config
 from onnxjit.serve.errors import BadRequest, LegacyClientError, brief
 
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
-# They would start threads that never end, or keep the shared ones spinning.
-_OPERATORS_ENTRIES = ("session.intra_op_thread_affinities", "session.intra_op.spin_duration_us")
+# A client could use these to start threads that never end, or to keep the shared ones spinning.
+_ADMINISTRATOR_ENTRIES = ("session.intra_op_thread_affinities", "session.intra_op.spin_duration_us")
 _CUDA = "CUDAExecutionProvider"
 _NAMES_A_FILE = re.compile(r"(path|file|file_?name|folder|dir|directory)s?$", re.IGNORECASE)
 
@@ -58,7 +58,7 @@ _OPTION_TYPES = {
 }
 
 
-class Options:
+class ModelOptions:
     """The options that were understood. `warnings` names the others."""
 
     def __init__(self, option: Any, *, is_from_client: bool = False) -> None:
@@ -81,11 +81,11 @@ class Options:
         self._session = self._read_session(known.get("session_options", {}))
 
     def _keep(
-        self, place: str, entries: dict[Any, Any], accepts: Callable[[Any, Any], bool]
+        self, section: str, entries: dict[Any, Any], accepts: Callable[[Any, Any], bool]
     ) -> dict[Any, Any]:
         kept = {key: value for key, value in entries.items() if accepts(key, value)}
         self.warnings += [
-            f"ignored {place}.{key!s:.80} = {brief(value)}: no such option, or not a value for it"
+            f"ignored {section}.{key!s:.80} = {brief(value)}: no such option, or not a value for it"
             for key, value in entries.items()
             if key not in kept
         ]
@@ -97,7 +97,9 @@ class Options:
         if cause := onnxjit.why_cuda_is_unavailable():
             self.warnings.append(f"CUDA is not available, so the model runs on the CPU: {cause}")
             return None
-        given = value if type(value) is dict else {"device_id": value} if type(value) is int else {}
+        if type(value) is int:
+            value = {"device_id": value}
+        given = value if type(value) is dict else {}
         if _as_text(given.get("user_compute_stream", 0)) != "0":
             raise LegacyClientError(
                 "cuda.user_compute_stream is an address, which only a program can give"
@@ -117,8 +119,8 @@ class Options:
         if sizes := self._keep("free_dimension_overrides", sizes, lambda _, n: type(n) is int):
             session["free_dimension_overrides"] = sizes
         entries = dict(session.pop("config_entries", {}))
-        for key in _OPERATORS_ENTRIES if self._is_from_client else ():
-            if entries.pop(key, None) is not None:
+        for key in _ADMINISTRATOR_ENTRIES:
+            if self._is_from_client and entries.pop(key, None) is not None:
                 self.warnings.append(f"ignored config_entries.{key}: it needs --prepare-model")
         if entries := self._keep("config_entries", entries, _is_config_entry):
             session["config_entries"] = {key: _as_text(value) for key, value in entries.items()}
@@ -129,7 +131,7 @@ class Options:
         return self._session.get("config_entries", {})
 
     def check_client(self, config: Config) -> None:
-        """Refuse any file that the operator has not opened to clients."""
+        """Refuse any file that the administrator has not opened to clients."""
         reads = [("path", self.path)] if self.path else []
         reads += [("extensions", path) for path in self._libraries]
         writes = []

@@ -17,18 +17,18 @@ _ENTRY = re.compile(
 )
 
 
-class Entry(NamedTuple):
+class ModelEntry(NamedTuple):
     model: str
     version: str
     option: dict[str, Any]
 
 
-def entry_for_file(path: str) -> Entry:
+def entry_for_file(path: str) -> ModelEntry:
     """Serve a file under its own name, as version 1."""
-    return Entry("_".join(MODEL_NAME.findall(Path(path).stem)) or "model", "1", {"path": path})
+    return ModelEntry("_".join(MODEL_NAME.findall(Path(path).stem)) or "model", "1", {"path": path})
 
 
-def parse_entries(text: str) -> tuple[Entry, ...]:
+def parse_entries(text: str) -> tuple[ModelEntry, ...]:
     entries = []
     rest = text.strip()
     while rest:
@@ -38,7 +38,7 @@ def parse_entries(text: str) -> tuple[Entry, ...]:
         option: dict[str, Any] = {}
         for key, value in _OPTION.findall(found["options"] or ""):
             _assign(option, key, value)
-        entries.append(Entry(found["model"], found["version"], option))
+        entries.append(ModelEntry(found["model"], found["version"], option))
         rest = rest[found.end() :]
     return tuple(entries)
 
@@ -49,7 +49,8 @@ def _assign(option: dict[str, Any], key: str, text: str) -> None:
         return
     # The keys of config entries have dots of their own.
     outer, marker, entry = key.partition("config_entries.")
-    *parents, last = [*f"{outer}config_entries".split("."), entry] if marker else key.split(".")
+    path = [*f"{outer}config_entries".split("."), entry] if marker else key.split(".")
+    *parents, last = path
     for parent in parents:
         if not isinstance(option.get(parent), dict):
             option[parent] = {}

@@ -9,10 +9,10 @@ from onnxjit.serve.errors import BadRequest
 from onnxjit.serve.json.encoding import dumps, encodable
 from onnxjit.serve.json.parse import Parse
 from onnxjit.serve.json.tensors import decode_inputs
-from onnxjit.serve.models.model import Model, type_string
+from onnxjit.serve.models.model import ServedModel, type_string
 from onnxjit.serve.models.queues import Feed
 from onnxjit.serve.service import Service
-from onnxjit.serve.sessions_api.options import DATA_FOLDER, Options
+from onnxjit.serve.sessions_api.options import DATA_FOLDER, ModelOptions
 
 
 def names_in(request: Any) -> tuple[str, str]:
@@ -42,7 +42,7 @@ async def create(
 ) -> bytes:
     name, version = names_in(request)
     service.store.check_absent(name, version)
-    options = Options(request.get("option"), is_from_client=True)
+    options = ModelOptions(request.get("option"), is_from_client=True)
     if upload:
         options.path = ""
         if DATA_FOLDER in options.config_entries:
@@ -52,7 +52,7 @@ async def create(
 
 
 def execute(service: Service, name: str, version: str, body: bytes) -> Awaitable[bytes]:
-    def read(parse: Parse) -> tuple[Model, Feed]:
+    def read(parse: Parse) -> tuple[ServedModel, Feed]:
         data = parse(body)
         if type(data) is str:  # Some clients encode the object twice.
             data = parse(data.encode())
@@ -61,19 +61,19 @@ def execute(service: Service, name: str, version: str, body: bytes) -> Awaitable
     return service.infer(len(body), read, write_outputs)
 
 
-def read_feed(model: Model, data: Any) -> tuple[Model, Feed]:
+def read_feed(model: ServedModel, data: Any) -> tuple[ServedModel, Feed]:
     model.count_execution()
     return model, decode_inputs(data, model.inputs, model.overridable)
 
 
-def write_outputs(model: Model, outputs: list[Any]) -> bytes:
+def write_outputs(model: ServedModel, outputs: list[Any]) -> bytes:
     document = {}
     for position, name in enumerate(model.outputs):
         document[name] = encodable(outputs[position])
     return dumps(document)
 
 
-def _describe(model: Model) -> dict[str, Any]:
+def _describe(model: ServedModel) -> dict[str, Any]:
     described = {
         "model": model.name,
         "version": model.version,

@@ -37,7 +37,7 @@ class Connections:
         self.spare: set[Connection[object]] = set()
         self.is_closing = False
         self._loop = asyncio.get_running_loop()
-        self._sweep_is_due = False
+        self._check_is_due = False
         service.metrics.add_gauge("connections", "Open HTTP and TCP connections.", self.__len__)
 
     def __len__(self) -> int:
@@ -61,20 +61,22 @@ class Connections:
             connection.deadline = time.perf_counter() + _LINGER_SECONDS
         else:
             connection.transport.abort()
-        self._sweep_soon()
+        self._check_soon()
 
     def discard(self, connection: Connection[R]) -> None:
         self.admitted -= {connection}
         self.spare -= {connection}
 
-    def _sweep_soon(self) -> None:
-        if not self._sweep_is_due and len(self):
-            self._sweep_is_due = True
-            self._loop.call_later(min(0.5, self.service.config.max_read_seconds / 4), self._sweep)
+    def _check_soon(self) -> None:
+        if not self._check_is_due and len(self):
+            self._check_is_due = True
+            self._loop.call_later(
+                min(0.5, self.service.config.max_read_seconds / 4), self._check_deadlines
+            )
 
-    def _sweep(self) -> None:
-        self._sweep_is_due = False
-        self._sweep_soon()
+    def _check_deadlines(self) -> None:
+        self._check_is_due = False
+        self._check_soon()
         now = time.perf_counter()
         for connection in [*self.admitted, *self.spare]:
             connection.enforce_deadlines(now)
@@ -102,7 +104,7 @@ class Connection(asyncio.Protocol, Generic[R]):
         self.deadline = math.inf  # For the request that is arriving.
         self._requests: deque[R | RequestError] = deque()
         self._is_serving = self._reading_is_paused = self._has_read_all = False
-        self._blocked_since, self._unsent = math.inf, 0
+        self._blocked_since, self._unsent = math.inf, 0  # While the client does not read.
         self._handler: Handler | None = None
         self._watch: HangUpWatch | None = None
 
@@ -148,7 +150,9 @@ class Connection(asyncio.Protocol, Generic[R]):
         return self._watch
 
     def _awaited_opening(self) -> bytes | None:
-        return self.opening if self._is_serving else b"" if self.has_backlog else None
+        if self._is_serving:
+            return self.opening
+        return b"" if self.has_backlog else None
 
     def fail(self, error: RequestError) -> None:
         """Stop reading. Reply with `error` in its turn, and then close."""

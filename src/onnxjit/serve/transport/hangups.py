@@ -14,26 +14,26 @@ from collections.abc import Callable
 
 _CHECK_SECONDS = 0.05
 # A quicker reply is sent whole. Each further byte waits twice as long.
-_PATIENCE_SECONDS = 0.2
-_CLOSED_ITS_SIDE = getattr(select, "POLLRDHUP", 0)  # Only Linux has it.
+_FIRST_PROBE_SECONDS = 0.2
+_HALF_CLOSED = getattr(select, "POLLRDHUP", 0)  # Only Linux has it.
 
 
 class HangUpWatch:
     """For a transport that is not reading, and so would notice nothing itself."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
-        self.has_seen_end = False  # Of the client's bytes.
-        self._sent = b""  # Of the next reply.
+        self.has_seen_end = False  # Whether the client has closed its sending side.
+        self._sent = b""  # The bytes of the next reply that were sent early.
         self._transport = transport
         self._poll = select.poll()
-        self._poll.register(transport.get_extra_info("socket").fileno(), _CLOSED_ITS_SIDE)
+        self._poll.register(transport.get_extra_info("socket").fileno(), _HALF_CLOSED)
         self._is_on = False
         self._due = 0.0
 
     def start(self, opening: Callable[[], bytes | None]) -> None:
         """`opening` gives the bytes that the awaited reply starts with, or None to stop."""
         if not self._is_on:
-            self._due = time.perf_counter() + _PATIENCE_SECONDS
+            self._due = time.perf_counter() + _FIRST_PROBE_SECONDS
             self._check_later(opening)
 
     def _check_later(self, opening: Callable[[], bytes | None]) -> None:
@@ -45,19 +45,19 @@ class HangUpWatch:
         if transport.is_closing() or (known := opening()) is None:
             return
         events = sum(each for _, each in self._poll.poll(0))
-        is_silent = self.has_seen_end or events & _CLOSED_ITS_SIDE
+        is_half_closed = self.has_seen_end or events & _HALF_CLOSED
         is_tls = not transport.can_write_eof()  # There, neither side closes alone.
-        if events & ~_CLOSED_ITS_SIDE or (is_silent and is_tls):
+        if events & ~_HALF_CLOSED or (is_half_closed and is_tls):
             transport.abort()
             return
         count, now = len(self._sent), time.perf_counter()
-        if is_silent and now >= self._due and count < len(known):
-            self._sent, self._due = known[: count + 1], now + _PATIENCE_SECONDS * 2**count
+        if is_half_closed and now >= self._due and count < len(known):
+            self._sent, self._due = known[: count + 1], now + _FIRST_PROBE_SECONDS * 2**count
             transport.write(self._sent[count:])
         self._check_later(opening)
 
     def take_sent(self) -> bytes:
         """What has been sent of the reply that is ready now."""
         sent, self._sent = self._sent, b""
-        self._due = time.perf_counter() + _PATIENCE_SECONDS
+        self._due = time.perf_counter() + _FIRST_PROBE_SECONDS
         return sent

@@ -1,7 +1,7 @@
 """Runs coroutines without asyncio's tasks.
 
 A task and its futures cost two turns of the event loop and more time than a small model takes.
-Here a handler starts at once, and resumes inside the call that settles what it waits for.
+Here a handler starts at once, and resumes inside the call that completes what it waits for.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Promise(Generic[T]):
-    """The only thing that a handler may await. It is settled later, on the event loop."""
+    """The only thing that a handler may await. It is completed later, on the event loop."""
 
     __slots__ = ("_result", "waiter")
     _result: T
@@ -113,11 +113,11 @@ class Threads:
         promise: Promise[T] = _Droppable(work) if self._may_drop else Promise()
         self.pending += 1
         work.add_done_callback(
-            lambda done: self._loop.call_soon_threadsafe(self._settle, promise, done)
+            lambda done: self._loop.call_soon_threadsafe(self._complete, promise, done)
         )
         return promise
 
-    def _settle(self, promise: Promise[T], done: Future[T]) -> None:
+    def _complete(self, promise: Promise[T], done: Future[T]) -> None:
         self.pending -= 1
         if error := ClientGone() if done.cancelled() else done.exception():
             promise.reject(error)

@@ -15,7 +15,7 @@ from typing import IO, Any
 from onnxjit.serve.errors import BadRequest, RequestError, TooLarge, for_client
 from onnxjit.serve.json.encoding import dump_error
 from onnxjit.serve.json.parse import Parse, parse
-from onnxjit.serve.models.model import Model
+from onnxjit.serve.models.model import ServedModel
 from onnxjit.serve.models.queues import Feed
 from onnxjit.serve.sessions_api import sessions
 from onnxjit.serve.transport.connections import Connection, Connections
@@ -23,8 +23,8 @@ from onnxjit.serve.transport.connections import Connection, Connections
 # The type, the total length, the length of the JSON, the length of the binary part.
 _HEADER = struct.Struct(">hqqq")
 _ERROR = -1
-# An upload may take the time allowed for a request over each piece of this size.
-_UPLOAD_PIECE = 1 << 20
+# Each chunk of an upload may take as long to arrive as a whole request may.
+_UPLOAD_CHUNK_BYTES = 1 << 20
 
 
 class Task(enum.IntEnum):
@@ -99,9 +99,12 @@ class TcpConnection(Connection[Frame]):
             )
         limit = self.config.request_payload_limit
         binary_limit = self.config.model_upload_limit if task == Task.CREATE_SESSION else limit
-        for part, size, most in (("JSON", json_size, limit), ("binary", binary_size, binary_limit)):
-            if size > most:
-                raise TooLarge(f"The {part} part has {size} bytes, and the limit is {most}")
+        for part, size, maximum in (
+            ("JSON", json_size, limit),
+            ("binary", binary_size, binary_limit),
+        ):
+            if size > maximum:
+                raise TooLarge(f"The {part} part has {size} bytes, and the limit is {maximum}")
         return Frame(task, json_size, binary_size)
 
     def _start_upload(self, json: bytes) -> IO[bytes]:
@@ -116,16 +119,16 @@ class TcpConnection(Connection[Frame]):
             raise _cannot_store(error) from None
 
     def _read_binary(self, frame: Frame) -> None:
-        piece = self._buffer[: frame.binary_left]
-        del self._buffer[: len(piece)]
-        before, frame.binary_left = frame.binary_left, frame.binary_left - len(piece)
+        chunk = self._buffer[: frame.binary_left]
+        del self._buffer[: len(chunk)]
+        before, frame.binary_left = frame.binary_left, frame.binary_left - len(chunk)
         if frame.upload is None:
             return
         try:
-            frame.upload.write(piece)
+            frame.upload.write(chunk)
         except (OSError, MemoryError) as error:
             raise _cannot_store(error) from None
-        if before // _UPLOAD_PIECE != frame.binary_left // _UPLOAD_PIECE:
+        if before // _UPLOAD_CHUNK_BYTES != frame.binary_left // _UPLOAD_CHUNK_BYTES:
             self.deadline = time.perf_counter() + self.config.max_read_seconds
 
     def _check_key(self, request: Any) -> None:
@@ -169,7 +172,7 @@ class TcpConnection(Connection[Frame]):
                 return sessions.get(service, *sessions.names_in(request))
         raise BadRequest("Invalid task type")
 
-    def _read_feed(self, json: bytes, parser: Parse) -> tuple[Model, Feed]:
+    def _read_feed(self, json: bytes, parser: Parse) -> tuple[ServedModel, Feed]:
         request = parser(json)
         self._check_key(request)
         names = sessions.names_in(request)
