@@ -84,6 +84,45 @@ def test_results_that_cancel_pass(scale, dtype, finish):
     assert compare(finish(x @ weights).astype(dtype), exact).problem is None
 
 
+def quantized_layers(x):
+    """Each layer rounds its input to 7 bits, so the smallest change spreads."""
+    for seed in range(1, 5):
+        scale = np.abs(x).max() / 63
+        x = np.rint(x / scale) * scale @ normal(64, 64, seed=seed) / 8
+    return x
+
+
+def test_few_bits_allow_the_noise_of_rounding():
+    x = normal(256, 64)
+    got, expected = quantized_layers(x + 1e-3 * normal(256, 64, seed=9)), quantized_layers(x)
+    assert compare(got, expected, 1e-2).problem
+    assert compare([got], [expected], few_bits=True).problem is None
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [np.zeros_like, np.negative, np.flip, lambda y: y + 1, lambda y: np.where(y > 3, np.nan, y)],
+    ids=["zeros", "negated", "reordered", "shifted", "nan"],
+)
+@pytest.mark.parametrize("fill", [None, -1e9])
+def test_few_bits_excuse_no_wrong_result(spoil, fill):
+    expected = normal(64, 256)
+    got = spoil(expected)
+    if fill:
+        got, expected = (
+            np.pad(y, [(0, 0), (0, 4096)], constant_values=fill) for y in (got, expected)
+        )
+    assert compare(got, expected, few_bits=True).problem
+
+
+def test_few_bits_excuse_no_wild_element_and_no_integer():
+    expected = normal(64, 64)
+    got = expected + 0.01 * normal(64, 64, seed=1)
+    got[2, 3] += 1.5
+    assert "1 of 4,096 elements differ; at [2, 3]" in compare(got, expected, few_bits=True).problem
+    assert compare(np.int64([1000]), np.int64([1001]), few_bits=True).problem
+
+
 def judge(got, function, x, tolerance=None):
     def run(feed):
         return {"y": function(feed["x"])}

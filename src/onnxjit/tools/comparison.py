@@ -17,6 +17,11 @@ __all__ = ["TOLERANCE", "Difference", "compare", "worst"]
 TOLERANCE = 1e-4
 # One rounding of a 16-bit float is already more than the usual tolerance.
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2}
+# For `few_bits`. Right results of int8 networks are up to 0.08 of their scales apart in root mean
+# square, and zeros in place of normally distributed values are 0.36.
+_FEW_BITS_RMS = 0.2
+# The limits for any one element, as shares of its own scale and of the largest magnitude.
+_FEW_BITS_OF_SCALE, _FEW_BITS_OF_LARGEST = 2, 0.2
 
 # Sigmoid, tanh and erf are approximated to an absolute error, which their tails do not lessen.
 _MIN_SCALE = 0.05
@@ -41,24 +46,36 @@ class Difference:
 
 
 def compare(
-    got: Any, expected: Any, tolerance: float | None = None, noise: Any = None
+    got: Any,
+    expected: Any,
+    tolerance: float | None = None,
+    noise: Any = None,
+    *,
+    few_bits: bool = False,
 ) -> Difference:
     """Integers and strings must be equal. NaN agrees with NaN, and an infinity with itself.
 
     A float may differ by `tolerance` times its scale: see `_scales`. `noise` has the form of
     `expected`, and says how far rounding can move each element; the default tolerance allows that.
+
+    `few_bits` is for a model that rounds its activations, as to int8 or bfloat16. One rounding that
+    goes the other way changes every later layer, so right results differ by noise. In place of
+    `tolerance`, the errors of its floats must then be small on average, and none may be wild.
     """
     if isinstance(got, Mapping) and isinstance(expected, Mapping):
         if list(map(str, got)) != list(map(str, expected)):
             return Difference(np.inf, f"the keys are {list(got)}, not {list(expected)}")
-        return compare(np.array([*got.values()]), [*expected.values()], tolerance, noise)
+        got, expected = np.array([*got.values()]), [*expected.values()]
     if isinstance(got, list) and isinstance(expected, list):
         if len(got) != len(expected):
             return Difference(np.inf, f"it has {len(got)} elements, not {len(expected)}")
         triples = zip(got, expected, noise or [None] * len(got), strict=True)
-        return worst(compare(ours, theirs, tolerance, moves) for ours, theirs, moves in triples)
+        return worst(
+            compare(ours, theirs, tolerance, moves, few_bits=few_bits)
+            for ours, theirs, moves in triples
+        )
     if isinstance(got, np.ndarray) and expected is not None:
-        return _compare_tensors(got, expected, tolerance, noise)
+        return _compare_tensors(got, expected, tolerance, noise, few_bits)
     if got is None and expected is None:
         return Difference(0)
     return Difference(np.inf, f"it is a {type(got).__name__}, not a {type(expected).__name__}")
@@ -70,7 +87,7 @@ def worst(differences: Iterable[Difference]) -> Difference:
 
 
 def _compare_tensors(
-    got: Array, expected: Any, tolerance: float | None, noise: Array | None
+    got: Array, expected: Any, tolerance: float | None, noise: Array | None, few_bits: bool
 ) -> Difference:
     dtype, default = got.dtype, _TOLERANCES.get(got.dtype.name, TOLERANCE)
     tolerance = default if tolerance is None else tolerance
@@ -86,21 +103,34 @@ def _compare_tensors(
     if got.shape != expected.shape:
         return Difference(np.inf, f"the shape is {list(got.shape)}, not {list(expected.shape)}")
     errors = np.where(got == expected, 0, np.inf)
+    limits: float | Array = tolerance
     if is_inexact and errors.any():
         finite = np.isfinite(got) & np.isfinite(expected)
         with np.errstate(over="ignore"):
             scale = np.maximum(_scales(expected, dtype), 0 if noise is None else noise / default)
             errors[finite] = np.abs(got[finite] - expected[finite]) / np.asarray(scale)[finite]
         errors[np.isnan(got) & np.isnan(expected)] = 0
-    if (largest := float(errors.max(initial=0))) <= tolerance:
-        return Difference(largest)
-    index = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
+        if few_bits:
+            peak = np.abs(expected[finite]).max(initial=0)
+            limits = np.minimum(_FEW_BITS_OF_SCALE, _FEW_BITS_OF_LARGEST * peak / scale)
+    largest, is_wrong = float(errors.max(initial=0)), errors > limits
+    if not is_wrong.any():
+        return Difference(largest, _too_noisy(errors) if few_bits else None)
+    index = tuple(map(int, np.unravel_index(np.where(is_wrong, errors, 0).argmax(), errors.shape)))
     values = [f"{x[index]:.7g}" if is_inexact else repr(x[index].item()) for x in (got, expected)]
     return Difference(
         largest,
-        f"{np.count_nonzero(errors > tolerance):,} of {errors.size:,} elements differ; "
+        f"{np.count_nonzero(is_wrong):,} of {errors.size:,} elements differ; "
         f"at {list(index)} it is {values[0]}, not {values[1]}",
     )
+
+
+def _too_noisy(errors: Array) -> str | None:
+    """Equal elements do not count, since a mask's fill would dilute the others' errors."""
+    differing = errors[errors > 0]
+    if not differing.size or (rms := np.sqrt(np.mean(differing**2))) <= _FEW_BITS_RMS:
+        return None
+    return f"the errors' root mean square is {rms:.2g} of the elements' scales"
 
 
 def _scales(expected: Array, dtype: np.dtype[Any]) -> Array:

@@ -12,7 +12,7 @@ from typing import TypeVar
 __all__ = ["mean_time", "take_turns", "time_calls"]
 
 Key = TypeVar("Key")
-Result = TypeVar("Result")
+Measured = TypeVar("Measured")
 
 
 def time_calls(
@@ -50,8 +50,8 @@ def mean_time(call: Callable[[], object], count: int = 1) -> float:
 
 
 def take_turns(
-    measurements: Mapping[Key, Callable[[], Result]], min_rounds: int, seconds: float = 0
-) -> Iterator[dict[Key, Result]]:
+    measurements: Mapping[Key, Callable[[], Measured]], min_rounds: int, seconds: float = 0
+) -> Iterator[dict[Key, Measured]]:
     """Yield rounds in which each measurement is made once, until both limits are reached.
 
     So all meet the same load on the machine. Each round starts one further along the list, so
