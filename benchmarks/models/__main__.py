@@ -24,16 +24,9 @@ _CACHED_BYTES = 64 << 20
 
 def judge(got, expected, reference, feed, few_bits):
     """The worst difference between two lists of outputs. `reference` computed `expected`."""
-    if few_bits or len(got) != len(expected):
-        return comparison.compare(got, expected, few_bits=few_bits)
-
-    def by_position(outputs):
-        return {str(position): output for position, output in enumerate(outputs)}
-
-    found = sensitivity.differences(
-        by_position(got), by_position(expected), lambda x: by_position(reference(x)), feed
-    )
-    return comparison.worst(found.values())
+    if few_bits:
+        return comparison.compare(got, expected, few_bits=True)
+    return sensitivity.worst_difference(got, expected, reference, feed)
 
 
 def right_runtimes(workers, model, feed, few_bits, notes):

@@ -15,7 +15,7 @@ import benchmarks.operators
 import onnxjit
 from onnxjit.frontend import ops, registry
 from onnxjit.frontend.program import control
-from onnxjit.tools.comparison import compare
+from onnxjit.tools.sensitivity import worst_difference
 from onnxjit.tools.timing import mean_time, take_turns
 from tests.conformance.corpus import operators
 
@@ -73,21 +73,27 @@ def tolerance_for(model, default):
     return max(default or 0, 2e-2) if attributes.get("accuracy_level") == 4 else default
 
 
-def check(got, expected, tolerance):
+def comparable(got, expected):
+    """Check a result's type and shape, and remove the differences that are no errors."""
     if isinstance(expected, list):
-        for pair in zip(got, expected, strict=True):
-            check(*pair, tolerance)
-        return
+        pairs = [comparable(*pair) for pair in zip(got, expected, strict=True)]
+        return [ours for ours, _ in pairs], [theirs for _, theirs in pairs]
     if isinstance(expected, np.ndarray):
         assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
         if expected.dtype.hasobject and not np.array_equal(got, expected):
             # Runtimes print a number with different digits.
-            got, expected = got.astype(np.float32), expected.astype(np.float32)
-        elif expected.dtype in (np.int8, np.uint8, np.uint16):
+            return got.astype(np.float32), expected.astype(np.float32)
+        if expected.dtype in (np.int8, np.uint8, np.uint16):
             # Quantised results may round to either neighbour.
-            got = np.where(abs(got.astype(int) - expected) <= 1, expected, got)
+            return np.where(abs(got.astype(int) - expected) <= 1, expected, got), expected
+    return got, expected
+
+
+def check(sessions, feeds, tolerance):
+    ours, theirs = (partial(session.run, None) for session in sessions)
+    got, expected = comparable(ours(feeds), theirs(feeds))
     if tolerance != np.inf:
-        problem = compare(got, expected, tolerance).problem
+        problem = worst_difference(got, expected, theirs, feeds, tolerance).problem
         assert problem is None, problem
 
 
@@ -102,7 +108,7 @@ def measure(name, make, arguments):
                 size.Clear()
     sessions = [open_session(each, model, arguments.threads) for each in (onnxjit, onnxruntime)]
     calls = [partial(session.run, None, feeds) for session in sessions]
-    check(*(call() for call in calls), tolerance_for(model, arguments.tolerance))
+    check(sessions, feeds, tolerance_for(model, arguments.tolerance))
     turns = {
         side: partial(mean_time, call, int(_ROUND_SECONDS / mean_time(call, 2)) + 1)
         for side, call in zip(("ours", "theirs"), calls, strict=True)

@@ -15,7 +15,7 @@ from onnxjit.base import dtypes
 from onnxjit.tools import comparison
 from onnxjit.tools.plain import plain
 
-__all__ = ["RunModel", "differences"]
+__all__ = ["RunModel", "differences", "worst_difference"]
 
 NamedValues = Mapping[str, Any]
 RunModel = Callable[[NamedValues], NamedValues]
@@ -61,6 +61,24 @@ def differences(
         if not any(found[name].problem for name in doubted):
             break
     return found
+
+
+def worst_difference(
+    got: list[Any],
+    expected: list[Any],
+    run: Callable[[NamedValues], list[Any]],
+    feed: NamedValues,
+    tolerance: float | None = None,
+) -> comparison.Difference:
+    """The worst of the `differences`, for lists of outputs."""
+    if len(got) != len(expected):
+        return comparison.compare(got, expected)
+
+    def named(outputs: list[Any]) -> NamedValues:
+        return {str(position): output for position, output in enumerate(outputs)}
+
+    found = differences(named(got), named(expected), lambda x: named(run(x)), feed, tolerance)
+    return comparison.worst(found.values())
 
 
 def _is_float(value: Any) -> bool:
