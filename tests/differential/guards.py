@@ -150,7 +150,7 @@ class _Run:
 
     def move_buffers(self, address):
         plan, context = self.plan, _view(address, max(CallContext) + 1, np.int64)
-        arguments = _view(int(context[CallContext.FRAME]), len(plan.frame), np.int64)
+        arguments = _view(int(context[CallContext.ARGUMENTS]), len(plan.frame), np.int64)
         # The launcher has put addresses in place of the scratch sizes, so compute those again.
         sizes = arguments.copy()
         sizes[plan.scratch] = [plan.frame[slot] for slot in plan.scratch]

@@ -17,7 +17,14 @@ from onnxjit.codegen.isa import target as targets
 from onnxjit.codegen.llvm.object_code import assemble
 from onnxjit.passes.dump import Dump
 from onnxjit.runtime import abi, memory, native
-from onnxjit.runtime.abi import CallContext, CallResult, PoolField, Slot, Status, WorkerField
+from onnxjit.runtime.abi import (
+    ArgumentSlot,
+    CallContext,
+    CallResult,
+    PoolField,
+    Status,
+    WorkerField,
+)
 from onnxjit.runtime.linker import Linker
 from tests.compilation import normal
 from tests.support import assert_close, parse
@@ -136,7 +143,7 @@ def test_a_plan_runs_without_the_python_entry(samples):
     result, [y] = host.run(x)
     assert result == CallResult.OK
     assert_close(y, np.maximum(x @ UP, 0) @ DOWN)
-    assert (host.arguments[Slot.PARTS] > 1) == (samples == 3000)
+    assert (host.arguments[ArgumentSlot.MICRO_BATCHES] > 1) == (samples == 3000)
 
 
 def test_inputs_that_fail_a_guard_are_a_miss():
@@ -169,7 +176,7 @@ def test_the_calling_thread_alone_polls_and_can_stop_a_long_run(samples):
     assert host.run(normal(samples, 1 << 17))[0] == CallResult.STOPPED
     assert host.workspace[CallContext.STATUS] == Status.INTERRUPTED
     assert polls == [(42, threading.get_ident())] * 3
-    assert (host.arguments[Slot.PARTS] > 1) == (samples > 1)
+    assert (host.arguments[ArgumentSlot.MICRO_BATCHES] > 1) == (samples > 1)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the clocks of other threads")

@@ -71,7 +71,7 @@ class CallContext(_Fields):
     # Read by every thread between tasks.
     STATUS = auto()
     ROOT = auto()  # The context that holds the status: this one, unless it is a private copy.
-    FRAME = auto()  # The address of the argument table.
+    ARGUMENTS = auto()  # The address of the argument table.
     WORKER_SLOTS = auto()
     WORKER_SLOT_STRIDE = auto()
     # Set by the host.
@@ -84,9 +84,9 @@ class CallContext(_Fields):
     CHECK = auto()
     CHECK_VALUE = auto()
     CHECK_LIMIT = auto()
-    CHECK_STEP = auto()  # The number of its command.
+    CHECK_COMMAND = auto()
     # The calling thread writes the rest often, so it sits on cache lines of its own.
-    STEP = 16  # The number of the running command.
+    COMMAND = 16  # The number of the running command.
     THREADS = 17
     # Set by the host: null, or a function that the calling thread calls with the next field,
     # about ten times a second. Any result but 0 interrupts the call.
@@ -111,8 +111,8 @@ class ProfileField(_Fields):
     OPERATIONS = auto()
 
 
-class Slot(_Fields):
-    """The argument slots with which every argument table starts."""
+class ArgumentSlot(_Fields):
+    """The slots with which every argument table starts."""
 
     WORK = auto()  # Estimated cycles of the whole call.
     THREAD_BYTES = auto()
@@ -122,7 +122,7 @@ class Slot(_Fields):
     SAMPLES = auto()
     SAMPLE_BYTES = auto()  # Where the slots with those of each input, then each output, start.
     MIN_MICRO_BATCH_WORK = auto()
-    PARTS = auto()  # How many micro-batches the executor has chosen; 0 if the call runs whole.
+    MICRO_BATCHES = auto()  # How many the executor has chosen; 0 if the call runs whole.
 
 
 class PlanHeader(_Fields):

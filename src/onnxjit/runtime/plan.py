@@ -50,7 +50,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Control:
-    """Any other command. `Opcode` says what its fields mean."""
+    """Any other command. `abi` names its fields."""
 
     opcode: Opcode
     fields: tuple[int, ...]

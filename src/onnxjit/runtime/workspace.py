@@ -85,7 +85,7 @@ class Workspace:
             return self._blame_heaviest(plan, Fail("these inputs make a tensor that is too large"))
         if context[CallContext.STATUS] != Status.CHECK_FAILED:
             return _terminated()
-        launch = plan.steps[context[CallContext.CHECK_STEP]]
+        launch = plan.steps[context[CallContext.CHECK_COMMAND]]
         assert isinstance(launch, Launch)
         failure = launch.failures[context[CallContext.CHECK]]
         return failure.found(context[CallContext.CHECK_VALUE], context[CallContext.CHECK_LIMIT])

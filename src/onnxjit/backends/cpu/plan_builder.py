@@ -25,7 +25,7 @@ from onnxjit.ir.region import Region, RegionInput
 from onnxjit.passes.dump import Dump
 from onnxjit.passes.schedule.schedule import Buffer, Kernel, Loop, Schedule, kernels
 from onnxjit.runtime import abi
-from onnxjit.runtime.abi import Opcode, Slot
+from onnxjit.runtime.abi import ArgumentSlot, Opcode
 from onnxjit.runtime.plan import Control, Launch, Plan, Port
 
 
@@ -100,13 +100,14 @@ class CpuPlanBuilder(PlanBuilder[list[_CompiledPhase], Plan]):
         plan, table = self._plan, self._table
         if not plan.scratch:
             plan.scratch = range(len(table.slots), len(table.slots))
-        table.assign(Slot.PRIVATE_COUNT, [self._private_slots])
+        table.assign(ArgumentSlot.PRIVATE_COUNT, [self._private_slots])
         self._slots.update((buffer, table.add()) for buffer in constants)
         is_tiled = any(k.loop and k.loop.is_independent for k in kernels(self.schedule.items))
         if plan.scratch and not is_tiled:
-            self._batch_size = batch_split.independent_rows(self.region)
+            self._batch_size = batch_split.independent_batch_size(self.region)
         if self._batch_size:
-            plan.steps.append(Control(Opcode.SPLIT, abi.SplitFields(int(Slot.PARTS))))
+            split = abi.SplitFields(int(ArgumentSlot.MICRO_BATCHES))
+            plan.steps.append(Control(Opcode.SPLIT, split))
 
     def _slot_for_unplaced(self) -> int:
         """A null address is harmless for a buffer without elements."""
@@ -190,12 +191,12 @@ class CpuPlanBuilder(PlanBuilder[list[_CompiledPhase], Plan]):
 
     def _finish(self, constants: Mapping[int, Tensor]) -> Plan:
         plan, table, region = self._plan, self._table, self.region
-        table.estimate(Slot.WORK, self._work)
+        table.estimate(ArgumentSlot.WORK, self._work)
         if self._batch_size:
             items, tuning = self.schedule.items, self._target.tuning.batch_split
             batch_split.describe(table, region, self._batch_size, items, self._work, tuning)
-        table.assign(Slot.THREAD_BYTES, self._thread_bytes)
-        table.assign(Slot.MAX_ITERATIONS, self._independent_trips)
+        table.assign(ArgumentSlot.THREAD_BYTES, self._thread_bytes)
+        table.assign(ArgumentSlot.MAX_ITERATIONS, self._independent_trips)
         progress.report("packing weights")
         arrays = self._constants.arrays(list(constants.values()))
         plan.constants = dict(zip(constants, arrays, strict=True))

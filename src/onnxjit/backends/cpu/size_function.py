@@ -15,7 +15,7 @@ from onnxjit.codegen.llvm.values import Pointer, Value
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim, Expression, Relation, Symbol
 from onnxjit.ir.region import ELEMENT_LIMIT, RegionInput
-from onnxjit.runtime.abi import MAX_SIZE, GuardResult, Slot
+from onnxjit.runtime.abi import MAX_SIZE, ArgumentSlot, GuardResult
 
 SIZE_FUNCTION = "sizes"
 # Of the elements behind one result. A task may fold them all, and nothing interrupts a task.
@@ -30,7 +30,7 @@ class ArgumentTable:
     """Static values go straight into `slots`. The size function computes the rest in each call."""
 
     def __init__(self) -> None:
-        self.slots = [0] * len(Slot)
+        self.slots = [0] * len(ArgumentSlot)
         self._inputs: list[tuple[RegionInput, int]] = []
         self._shared: dict[Dim, int] = {}
         self._computed: list[tuple[int, Sequence[Dim]]] = []

@@ -85,7 +85,7 @@ class Phase(KernelBuilder):
         parameters = (Address(INT64), Address(INT64, constant=True), INT64, INT64, Address(UINT8))
         super().__init__(writer.module, f"phase{len(writer.phases)}", parameters)
         self._context, self._operands, self._begin, self._end, self._memory = self.arguments
-        self._table = self._context[CallContext.FRAME].as_pointer(INT64, constant=True)
+        self._table = self._context[CallContext.ARGUMENTS].as_pointer(INT64, constant=True)
         self.sizes: dict[Symbol, Value] = {}
         self.task_count: Dim = 0
         self.work: Dim = 0
@@ -137,6 +137,6 @@ class Phase(KernelBuilder):
         root = self._context[CallContext.ROOT].as_pointer(INT64)
         is_first = atomics.replace(root + CallContext.STATUS, Status.RUNNING, Status.CHECK_FAILED)
         with self.if_then(is_first):
-            command = self._context[CallContext.STEP]
-            root[CallContext.CHECK], root[CallContext.CHECK_STEP] = check, command
+            command = self._context[CallContext.COMMAND]
+            root[CallContext.CHECK], root[CallContext.CHECK_COMMAND] = check, command
             root[CallContext.CHECK_VALUE], root[CallContext.CHECK_LIMIT] = value, limit

@@ -21,14 +21,14 @@ from onnxjit.ir.primitives import views
 from onnxjit.ir.region import Region
 from onnxjit.passes.analysis.batch_independence import IndependenceProof, SamplesInteract
 from onnxjit.passes.schedule.schedule import Kernel, Loop
-from onnxjit.runtime.abi import CallContext, GuardResult, PlanHeader, PortField, Slot
+from onnxjit.runtime.abi import ArgumentSlot, CallContext, GuardResult, PlanHeader, PortField
 
 _PREPARE_MICRO_BATCH = "onnxjit_prepare_micro_batch"
 _MAX_MICRO_BATCHES = 4096
 _WHOLE = -1  # In place of the bytes of a sample, for an input that every micro-batch reads whole.
 
 
-def independent_rows(region: Region) -> Symbol | None:
+def independent_batch_size(region: Region) -> Symbol | None:
     """The size of a first axis along which the inputs may be cut and the outputs joined."""
     sizes = {x.shape[0] if x.rank else 0 for x in region.outputs}
     found = [symbol for size in sizes for symbol in dims.symbols(size) if size == symbol.dim]
@@ -54,19 +54,20 @@ def describe(
     samples: Symbol,
     items: Sequence[Kernel | Loop],
     work: Dim,
-    tuning: BatchSplitTuning = BatchSplitTuning(),  # noqa: B008
+    tuning: BatchSplitTuning,
 ) -> None:
     """Fill in the argument slots that say how to cut a call."""
     ports = [*(each.tensor for each in region.inputs), *region.outputs]
     first_slot = table.add(len(ports))
-    table.assign(Slot.SAMPLES, [samples.dim])
-    table.assign(Slot.SAMPLE_BYTES, [first_slot])
+    table.assign(ArgumentSlot.SAMPLES, [samples.dim])
+    table.assign(ArgumentSlot.SAMPLE_BYTES, [first_slot])
     for slot, x in enumerate(ports, first_slot):
         is_cut = x.shape[:1] == (samples.dim,)
         table.assign(slot, [dims.product(x.shape[1:]) * x.dtype.itemsize if is_cut else _WHOLE])
     repeated = dims.substitute(work, {samples: 0}) * tuning.work_per_repeated_work
     weights = _weight_bytes(items, samples) * tuning.work_per_64_weight_bytes // 64
-    table.estimate(Slot.MIN_MICRO_BATCH_WORK, dims.maximum(repeated, weights) + tuning.min_work)
+    min_work = dims.maximum(repeated, weights) + tuning.min_work
+    table.estimate(ArgumentSlot.MIN_MICRO_BATCH_WORK, min_work)
 
 
 def _weight_bytes(items: Sequence[Kernel | Loop], samples: Symbol) -> Dim:
@@ -92,9 +93,10 @@ def choose(builder: Builder, context: Pointer, spare: Pointer) -> Value:
     `spare` has room for a context and an argument table.
     """
     arguments, header = arguments_of(context), header_of(context)
-    samples, threads = arguments[Slot.SAMPLES], context[CallContext.THREADS]
+    samples, threads = arguments[ArgumentSlot.SAMPLES], context[CallContext.THREADS]
     needed = builder.variable(0)
-    max_count = (arguments[Slot.WORK] / arguments[Slot.MIN_MICRO_BATCH_WORK].max(1)).min(samples)
+    min_work = arguments[ArgumentSlot.MIN_MICRO_BATCH_WORK].max(1)
+    max_count = (arguments[ArgumentSlot.WORK] / min_work).min(samples)
     # If some threads got over a sixteenth more than their share, the others would wait too long.
     is_balanced = _divide_up(samples, threads) * threads * 16 <= samples * 17
     with builder.if_then((max_count > 1) & is_balanced):
@@ -114,7 +116,7 @@ def choose(builder: Builder, context: Pointer, spare: Pointer) -> Value:
             )
             with builder.if_then(smaller.min(larger) > 0):
                 needed.set(smaller.max(larger))
-                arguments[Slot.PARTS] = count
+                arguments[ArgumentSlot.MICRO_BATCHES] = count
     return needed.get()
 
 
@@ -126,11 +128,9 @@ def _emit_run_micro_batches(module: Module) -> None:
     """A kernel whose tasks are micro-batches."""
     with Builder(module, executor.RUN_MICRO_BATCHES, thread_pool.KERNEL_PARAMETERS) as builder:
         context, _, begin, end, thread_memory = builder.arguments
-        arguments, command_count = (
-            arguments_of(context),
-            header_of(context)[PlanHeader.COMMAND_COUNT],
-        )
-        samples, count = arguments[Slot.SAMPLES], arguments[Slot.PARTS]
+        arguments = arguments_of(context)
+        command_count = header_of(context)[PlanHeader.COMMAND_COUNT]
+        samples, count = arguments[ArgumentSlot.SAMPLES], arguments[ArgumentSlot.MICRO_BATCHES]
         private, _ = workspace.private_context(builder, context, thread_memory)
         with builder.loop(begin, end) as number:
             start, stop = samples * number / count, samples * (number + 1) / count
@@ -148,7 +148,7 @@ def _emit_prepare_micro_batch(module: Module) -> None:
         private, context, first_sample, samples = builder.arguments
         header, whole, arguments = header_of(context), arguments_of(context), arguments_of(private)
         workspace.reset_arguments(builder, private, header)
-        sample_bytes = whole + whole[Slot.SAMPLE_BYTES]
+        sample_bytes = whole + whole[ArgumentSlot.SAMPLE_BYTES]
         for ports, port_count in (
             (PlanHeader.INPUTS, PlanHeader.INPUT_COUNT),
             (PlanHeader.OUTPUTS, PlanHeader.OUTPUT_COUNT),

@@ -9,7 +9,14 @@ from onnxjit.codegen.isa.target import Target
 from onnxjit.codegen.llvm.builder import Builder, Module
 from onnxjit.codegen.llvm.values import Pointer, Value
 from onnxjit.runtime import abi
-from onnxjit.runtime.abi import CallContext, CallResult, GuardResult, PlanHeader, Slot, Status
+from onnxjit.runtime.abi import (
+    ArgumentSlot,
+    CallContext,
+    CallResult,
+    GuardResult,
+    PlanHeader,
+    Status,
+)
 
 
 def executor_module(target: Target) -> Module:
@@ -65,34 +72,34 @@ def _emit_prepare(module: Module) -> None:
 def _lay_out_workspace(builder: Builder, context: Pointer) -> None:
     header, arguments = header_of(context), arguments_of(context)
     head, stride = workspace.head_bytes(header), workspace.worker_slot_stride(arguments)
-    is_small = arguments[Slot.WORK] < builder.target.tuning.threads.min_work_to_wake
+    is_small = arguments[ArgumentSlot.WORK] < builder.target.tuning.threads.min_work_to_wake
     threads = is_small.select(1, context[CallContext.THREAD_LIMIT])
-    context[CallContext.FRAME] = arguments.address()
+    context[CallContext.ARGUMENTS] = arguments.address()
     context[CallContext.THREADS] = threads
     context[CallContext.WORKER_SLOTS] = context.address() + head
     context[CallContext.WORKER_SLOT_STRIDE] = stride
 
     micro_batch_bytes = builder.variable(0)
-    with builder.if_then(arguments[Slot.SAMPLES] > 1):
+    with builder.if_then(arguments[ArgumentSlot.SAMPLES] > 1):
         _require(builder, context, head * 2)
         spare = (context.cast(UINT8) + head).cast(INT64)
         micro_batch_bytes.set(batch_split.choose(builder, context, spare))
 
     # Micro-batches have all their scratch buffers in the private areas.
     scratch_count = header[PlanHeader.SCRATCH_COUNT]
-    first_private = scratch_count - arguments[Slot.PRIVATE_COUNT]
+    first_private = scratch_count - arguments[ArgumentSlot.PRIVATE_COUNT]
     shared_count = (micro_batch_bytes.get() > 0).select(0, first_private)
     used = builder.variable(head + stride * threads)
     workspace.place_scratch(context, header, used, 0, shared_count)
 
     # The private buffers of independent iterations follow the head and the one worker slot there.
-    areas_start, iterations = used.get(), arguments[Slot.MAX_ITERATIONS]
+    areas_start, iterations = used.get(), arguments[ArgumentSlot.MAX_ITERATIONS]
     used.set(areas_start + (iterations > 0).select(head + stride, micro_batch_bytes.get()))
     workspace.place_scratch(context, header, used, first_private, scratch_count)
     area_bytes = used.get() - areas_start
     context[CallContext.PRIVATE_AREAS] = context.address() + areas_start
     context[CallContext.PRIVATE_AREA_STRIDE] = area_bytes
-    area_count = (iterations + arguments[Slot.PARTS] < threads).select(1, threads)
+    area_count = (iterations + arguments[ArgumentSlot.MICRO_BATCHES] < threads).select(1, threads)
     _require(builder, context, areas_start + area_bytes * area_count)
 
 

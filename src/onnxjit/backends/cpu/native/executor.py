@@ -11,7 +11,7 @@ from onnxjit.codegen.llvm import atomics
 from onnxjit.codegen.llvm.builder import Builder, Module
 from onnxjit.codegen.llvm.values import Pointer, Value
 from onnxjit.runtime import abi
-from onnxjit.runtime.abi import CallContext, Opcode, PlanHeader, ProfileField, Slot
+from onnxjit.runtime.abi import ArgumentSlot, CallContext, Opcode, PlanHeader, ProfileField
 
 Fields = TypeVar("Fields", bound=Any)
 
@@ -43,7 +43,7 @@ def _emit_run_commands(module: Module) -> None:
             command = commands + number * abi.COMMAND_FIELDS
             opcode = command[0]
             next_command.set(number + 1)
-            context[CallContext.STEP] = number
+            context[CallContext.COMMAND] = number
             with builder.if_then(opcode.equals(Opcode.LAUNCH)):
                 _launch(builder, context, number, _read(command, abi.LaunchFields))
             with builder.if_then(opcode.equals(Opcode.RESET)):
@@ -53,7 +53,8 @@ def _emit_run_commands(module: Module) -> None:
             with builder.if_then(opcode.equals(Opcode.SPLIT)):
                 count = arguments[_read(command, abi.SplitFields).count_slot]
                 with builder.if_then(count > 0):
-                    kernel, work = builder.function_address(RUN_MICRO_BATCHES), arguments[Slot.WORK]
+                    kernel = builder.function_address(RUN_MICRO_BATCHES)
+                    work = arguments[ArgumentSlot.WORK]
                     builder.call(thread_pool.LAUNCH, None, context, kernel, 0, count, work)
                     next_command.set(end)
             with builder.if_then(opcode.equals(Opcode.TEST)):
@@ -113,10 +114,10 @@ def _emit_run_iterations(module: Module) -> None:
         arguments = arguments_of(private)
         # The private buffers were placed in the first thread's area.
         scratch_end = header[PlanHeader.FIRST_SCRATCH_SLOT] + header[PlanHeader.SCRATCH_COUNT]
-        with builder.loop(scratch_end - arguments[Slot.PRIVATE_COUNT], scratch_end) as slot:
+        with builder.loop(scratch_end - arguments[ArgumentSlot.PRIVATE_COUNT], scratch_end) as slot:
             arguments[slot] += distance
         # The body starts after this command and the loop's test.
-        body = context[CallContext.STEP] + 2
+        body = context[CallContext.COMMAND] + 2
         with builder.loop(begin, end) as iteration:
             arguments[share.counter_slot] = iteration
             builder.call(RUN_COMMANDS, None, private, body, share.repeat_command)

@@ -20,7 +20,7 @@ from onnxjit.codegen.llvm.object_code import assemble
 from onnxjit.codegen.llvm.values import Pointer, Value, llvm_type
 from onnxjit.passes.dump import Dump
 from onnxjit.runtime import abi, native
-from onnxjit.runtime.abi import CallContext, CallResult, PlanHeader, PortField, Slot
+from onnxjit.runtime.abi import ArgumentSlot, CallContext, CallResult, PlanHeader, PortField
 
 _CHECK_SIGNALS = "onnxjit_python_check_signals"
 
@@ -183,7 +183,7 @@ class _Entry:
         builder, context = self.builder, self.context
         context[CallContext.POLL] = 0
         min_work = builder.target.tuning.threads.min_work_to_release_gil
-        releases_gil = self.arguments[Slot.WORK] >= min_work
+        releases_gil = self.arguments[ArgumentSlot.WORK] >= min_work
         with builder.if_then(releases_gil):
             # Python runs signal handlers only in its main thread.
             main_thread = self._imported(native.MAIN_THREAD).as_pointer(INT64)[0]

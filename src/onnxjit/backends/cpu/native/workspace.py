@@ -12,7 +12,7 @@ from onnxjit.codegen.llvm import atomics
 from onnxjit.codegen.llvm.builder import Address, Builder, Variable
 from onnxjit.codegen.llvm.values import Pointer, Value
 from onnxjit.runtime import abi
-from onnxjit.runtime.abi import CallContext, PlanHeader, PortField, Slot, Status
+from onnxjit.runtime.abi import ArgumentSlot, CallContext, PlanHeader, PortField, Status
 
 # Declares a parameter that points to one of the structures of `abi`.
 STRUCT = Address(INT64)
@@ -55,7 +55,7 @@ def head_bytes(header: Pointer) -> Value:
 
 def worker_slot_stride(arguments: Pointer) -> Value:
     """The bytes of a worker slot and of the thread's own memory, which follows it."""
-    return _aligned(arguments[Slot.THREAD_BYTES]) + abi.WORKER_SLOT_BYTES
+    return _aligned(arguments[ArgumentSlot.THREAD_BYTES]) + abi.WORKER_SLOT_BYTES
 
 
 def reset_arguments(builder: Builder, context: Pointer, header: Pointer) -> None:
@@ -98,7 +98,7 @@ def private_context(
     private = (context[CallContext.PRIVATE_AREAS] + distance).as_pointer(INT64)
     head = head_bytes(header_of(context))
     system.copy(builder, private, context.address(), head)
-    private[CallContext.FRAME] = arguments_of(private).address()
+    private[CallContext.ARGUMENTS] = arguments_of(private).address()
     private[CallContext.WORKER_SLOTS] = private.address() + head
     private[CallContext.COPIES] = context[CallContext.THREADS]
     private[CallContext.THREADS] = 1
