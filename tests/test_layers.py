@@ -1,7 +1,9 @@
 """Imports run one way."""
 
 import ast
+import graphlib
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
@@ -31,10 +33,15 @@ PEERS = {"onnxruntime", "openvino"}
 
 
 @cache
-def imported_names(path):
+def imported_names(path, *, for_annotations=True):
     """Every absolute import of a file, those inside functions included."""
-    names = []
-    for node in ast.walk(ast.parse(path.read_bytes())):
+    names, pending = [], [ast.parse(path.read_bytes())]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            pending += [*node.body, *node.orelse] if for_annotations else node.orelse
+            continue
+        pending += (x for x in ast.iter_child_nodes(node) if not isinstance(x, ast.expr))
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and not node.level:
@@ -81,3 +88,51 @@ def test_no_other_runtime_is_imported():
         for place, parts in imports("")
         if parts[0] in PEERS or parts[:2] == ["onnx", "reference"]
     ] == []
+
+
+def import_graph(root):
+    """For each module, those of the same package tree that its import statements run."""
+    paths = {}
+    for path in root.rglob("*.py"):
+        parts = path.relative_to(root.parent).with_suffix("").parts
+        paths[".".join(parts).removesuffix(".__init__")] = path
+    graph = {module: set() for module in paths}
+    for module, path in paths.items():
+        for name in imported_names(path, for_annotations=False):
+            prefixes = accumulate(name.split("."), "{}.{}".format)
+            *packages, target = [prefix for prefix in prefixes if prefix in paths] or [None]
+            # The packages around a module have begun to run before it does.
+            entered = [each for each in packages if not f"{module}.".startswith(f"{each}.")]
+            graph[module].update([*entered, target] if target else [])
+    return graph
+
+
+def find_cycle(root):
+    try:
+        graphlib.TopologicalSorter(import_graph(root)).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return []
+
+
+@pytest.mark.parametrize(
+    "files, cycle",
+    [
+        ({"a": "from top import b", "b": "import top.c", "c": ""}, set()),
+        ({"a": "from top import b", "b": "def f():\n from top.a import x"}, {"top.a", "top.b"}),
+        ({"a": "import top.b", "b": "if TYPE_CHECKING:\n import top.a"}, set()),
+        ({"__init__": "from top import a", "a": "from top import b", "b": ""}, set()),
+        ({"__init__": "from top import a", "a": "from top import name"}, {"top", "top.a"}),
+        ({"a": "import top.p.b", "p/__init__": "import top.a", "p/b": ""}, {"top.a", "top.p"}),
+    ],
+)
+def test_cycles_are_found(tmp_path, files, cycle):
+    for name, text in {"__init__": "", **files}.items():
+        path = tmp_path / "top" / f"{name}.py"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    assert set(find_cycle(tmp_path / "top")) == cycle
+
+
+def test_no_imports_that_run_form_a_cycle():
+    assert find_cycle(ROOT) == []
