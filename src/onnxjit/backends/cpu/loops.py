@@ -10,7 +10,7 @@ from onnxjit.codegen.loops.expressions import Access
 from onnxjit.codegen.loops.loop_nest import LoopNest, extent
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim, Symbol
-from onnxjit.passes.schedule.layout import typical
+from onnxjit.passes.analysis.size_estimates import typical
 
 # A task that has room for fewer further elements takes no more of the next axis.
 _MIN_SPARE_ELEMENTS = 32

@@ -10,7 +10,7 @@ from onnxjit.codegen.loops.expressions import Access, Expr, Lookup
 from onnxjit.codegen.loops.strided import SHORT_STRIDES
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Application, Dim, Expression, Symbol
-from onnxjit.passes.schedule.layout import typical, typical_stride
+from onnxjit.passes.analysis.size_estimates import typical, typical_stride
 
 # For a vector, roughly. Every other operation counts as one.
 _CYCLES = {

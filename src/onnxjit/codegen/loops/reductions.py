@@ -17,9 +17,9 @@ from onnxjit.codegen.loops.expressions import Access, Expr, ExprBuilder, Result
 from onnxjit.codegen.math import elementwise, vecmath
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim
+from onnxjit.ir.indexing import fresh_index
 from onnxjit.ir.primitives import reductions
 from onnxjit.ir.tensor import Primitive, Tensor
-from onnxjit.passes.schedule.layout import fresh_index
 
 Reader = Callable[[ExprEmitter], Value]
 Combine = Callable[[Value, Value], Value]

@@ -11,12 +11,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from onnxjit.ir.dims import Dim
+from onnxjit.ir.indexing import fresh_index
 from onnxjit.ir.origins import Origins
 from onnxjit.ir.primitives import leaves, loops, views
 from onnxjit.ir.primitives.loops import LoopParts, LoopTag
 from onnxjit.ir.tensor import Role, Tensor, node, topological
+from onnxjit.passes.analysis.size_estimates import typical
 from onnxjit.passes.schedule.attribution import attribute_nodes
-from onnxjit.passes.schedule.layout import Layouts, fresh_index, typical
+from onnxjit.passes.schedule.layout import Layouts
 from onnxjit.passes.schedule.schedule import Buffer, Kernel, Loop, Schedule, is_immediate, kernels
 
 # Bounds the compile time of one kernel, and the recursion that generates it.

@@ -6,69 +6,27 @@ layers between two convolutions stay channels-last although the graph says chann
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim, Symbol
+from onnxjit.ir.indexing import fresh_index
 from onnxjit.ir.primitives import leaves, reductions, views
 from onnxjit.ir.tensor import Role, Tensor, topological
+from onnxjit.passes.analysis.size_estimates import TYPICAL_SIZE, typical
 
 Order = tuple[int, ...]  # Outermost axis first.
 
-# Stands in for every symbolic size, since a hint of 1 would make strides tie.
-_TYPICAL_SIZE = 61
 _INHERITING = (
     *(views.CONCAT, views.PAD),
     *(reductions.SOFTMAX, reductions.LOG_SOFTMAX, reductions.NORMALIZE),
 )
 
 
-def typical(dim: Dim, at: Mapping[Symbol, int] | None = None) -> int:
-    """`dim` for a middling value of each size, with indices at 0 unless `at` has them."""
-
-    def lookup(symbol: Symbol) -> int:
-        return (at or {}).get(symbol, 0 if symbol.scope is None else _TYPICAL_SIZE)
-
-    return int(dims.evaluate(dim, lookup))
-
-
-def likely_size(shape: Sequence[Dim]) -> int:
-    """Elements in an image of `shape`. An axis of unknown size is taken to be a middling one."""
-    return math.prod(size if isinstance(size, int) else _TYPICAL_SIZE for size in shape)
-
-
-def typical_stride(offset: Dim, axis: Symbol) -> int:
-    return abs(typical(offset, {axis: 1}) - typical(offset))
-
-
 def _first_stride(offset: Dim, axis: Symbol) -> int:
     """The stride after any repeats of the first element, as in an upsampled image."""
-    reach = range(1, _TYPICAL_SIZE) if axis in dims.symbols(offset) else ()
+    reach = range(1, TYPICAL_SIZE) if axis in dims.symbols(offset) else ()
     return next(filter(None, (abs(typical(offset, {axis: n}) - typical(offset)) for n in reach)), 0)
-
-
-def fresh_index(shape: Sequence[Dim], prefix: str = "j") -> tuple[Dim, ...]:
-    """An index of new symbols that know their extents, so that divisions of them simplify."""
-    return tuple(
-        0 if size == 1 else Symbol(f"{prefix}{axis}", extent=size).dim
-        for axis, size in enumerate(shape)
-    )
-
-
-def symbols_of(index: Sequence[Dim]) -> list[Symbol]:
-    return [symbol for entry in index for symbol in dims.symbols(entry)]
-
-
-def strides(offset: Dim, index: Sequence[Dim]) -> list[Dim] | None:
-    """The step in `offset` along each axis of a `fresh_index`, or None if one of them varies."""
-    found: list[Dim] = []
-    for entry in index:
-        stride = dims.coefficient(offset, *dims.symbols(entry)) if entry != 0 else 0
-        if stride is None or any(symbol.extent is not None for symbol in dims.symbols(stride)):
-            return None
-        found.append(stride)
-    return found
 
 
 def flatten_in_order(index: Sequence[Dim], shape: Sequence[Dim], order: Order) -> Dim:

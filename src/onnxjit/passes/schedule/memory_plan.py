@@ -6,7 +6,7 @@ import bisect
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from onnxjit.passes.schedule.layout import typical
+from onnxjit.passes.analysis.size_estimates import typical
 from onnxjit.passes.schedule.schedule import Buffer, Kernel, Loop
 
 

@@ -17,9 +17,10 @@ from onnxjit.ir.origins import Origins
 from onnxjit.ir.primitives import linalg, loops, quantized, views
 from onnxjit.ir.tensor import Role, topological
 from onnxjit.passes.analysis.batch_independence import input_axes
+from onnxjit.passes.analysis.size_estimates import likely_size
 from onnxjit.passes.dump import Dump
 from onnxjit.passes.rewrite.engine import rebuild
-from onnxjit.passes.schedule.layout import Layouts, likely_size
+from onnxjit.passes.schedule.layout import Layouts
 
 _CONVOLUTIONS = (linalg.CONVOLUTION, quantized.INTEGER_CONVOLUTION)
 # A loop around fewer convolutions hands nothing on through the cache.

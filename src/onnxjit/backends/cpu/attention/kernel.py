@@ -29,7 +29,7 @@ from onnxjit.codegen.loops.emitter import ExprEmitter, VectorChunk, first_lanes,
 from onnxjit.codegen.math import vecmath
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim, Symbol
-from onnxjit.passes.schedule.layout import fresh_index
+from onnxjit.ir.indexing import fresh_index
 
 
 @template(TILED_ATTENTION)

@@ -15,10 +15,10 @@ from onnxjit.codegen.llvm.values import Value
 from onnxjit.codegen.loops.emitter import ExprEmitter, VectorChunk, vector_chunks
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.dims import Dim, Symbol
+from onnxjit.ir.indexing import fresh_index
 from onnxjit.ir.primitives import linalg, views
 from onnxjit.ir.tensor import Primitive, Role, node
 from onnxjit.passes.rewrite.engine import Declined, Outcome, rule
-from onnxjit.passes.schedule.layout import fresh_index
 
 DEPTHWISE = Primitive("depthwise", Role.ANCHOR, in_memory=(0, 1))
 

@@ -8,9 +8,10 @@ from onnxjit.backends.cpu.gemm.rules import gemm
 from onnxjit.backends.cpu.template import LoweringContext
 from onnxjit.base.dtypes import BFLOAT16, FLOAT32
 from onnxjit.ir import Tensor, dims
+from onnxjit.ir.indexing import fresh_index, strides
 from onnxjit.ir.primitives import linalg, views
+from onnxjit.passes.analysis.size_estimates import typical
 from onnxjit.passes.rewrite.engine import Outcome, rule
-from onnxjit.passes.schedule.layout import fresh_index, strides, typical
 
 
 @rule(linalg.CONVOLUTION)

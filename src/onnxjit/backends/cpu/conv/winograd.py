@@ -27,8 +27,8 @@ from onnxjit.ir import Tensor, dims
 from onnxjit.ir.evaluator import evaluate
 from onnxjit.ir.primitives import linalg, views
 from onnxjit.ir.tensor import Primitive, Role, node
+from onnxjit.passes.analysis.size_estimates import likely_size, typical
 from onnxjit.passes.rewrite.engine import Declined, Outcome, rule
-from onnxjit.passes.schedule.layout import likely_size, typical
 
 PLAIN = MicroKernelType(FLOAT32, FLOAT32, FLOAT32)
 

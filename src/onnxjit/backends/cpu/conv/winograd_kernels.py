@@ -31,8 +31,8 @@ from onnxjit.codegen.loops.emitter import ExprEmitter, VectorChunk, vector_chunk
 from onnxjit.codegen.loops.expressions import TARGET, Access
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.dims import Dim, Symbol
+from onnxjit.ir.indexing import fresh_index
 from onnxjit.ir.primitives import views
-from onnxjit.passes.schedule.layout import fresh_index
 
 
 @dataclass(frozen=True)

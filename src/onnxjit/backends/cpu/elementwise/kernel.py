@@ -14,10 +14,11 @@ from onnxjit.codegen.loops.loop_nest import LoopNest, extent
 from onnxjit.codegen.loops.strided import SHORT_STRIDES
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim, Symbol
+from onnxjit.ir.indexing import fresh_index, symbols_of
 from onnxjit.ir.primitives import views
 from onnxjit.ir.tensor import Tensor, node
+from onnxjit.passes.analysis.size_estimates import typical
 from onnxjit.passes.rewrite.engine import Outcome, rule
-from onnxjit.passes.schedule.layout import fresh_index, symbols_of, typical
 
 
 @rule(views.PAD)

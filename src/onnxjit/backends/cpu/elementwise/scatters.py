@@ -11,9 +11,9 @@ from onnxjit.codegen.loops.expressions import Result
 from onnxjit.codegen.loops.loop_nest import LoopNest, extent
 from onnxjit.codegen.math import elementwise
 from onnxjit.ir import dims
+from onnxjit.ir.indexing import fresh_index, symbols_of
 from onnxjit.ir.primitives import views
 from onnxjit.ir.primitives.scatters import SCATTER
-from onnxjit.passes.schedule.layout import fresh_index, symbols_of
 
 
 @template(SCATTER)

@@ -18,8 +18,9 @@ from onnxjit.codegen.loops.emitter import ExprEmitter, vector_chunks
 from onnxjit.codegen.loops.expressions import Access, Expr
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.dims import Dim, Symbol
+from onnxjit.ir.indexing import fresh_index
 from onnxjit.ir.primitives import views
-from onnxjit.passes.schedule.layout import fresh_index, typical
+from onnxjit.passes.analysis.size_estimates import typical
 
 
 class GemmDriver:

@@ -9,8 +9,9 @@ from onnxjit.backends.cpu.gemm.blocking import block_length
 from onnxjit.codegen.llvm.builder import Builder
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim
+from onnxjit.ir.indexing import strides
 from onnxjit.ir.primitives import views
-from onnxjit.passes.schedule.layout import strides, typical
+from onnxjit.passes.analysis.size_estimates import typical
 
 
 @dataclass(frozen=True)

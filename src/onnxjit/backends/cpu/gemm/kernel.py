@@ -13,7 +13,8 @@ from onnxjit.base.dtypes import INT64
 from onnxjit.codegen.loops.expressions import Access
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim
-from onnxjit.passes.schedule.layout import fresh_index, typical
+from onnxjit.ir.indexing import fresh_index
+from onnxjit.passes.analysis.size_estimates import typical
 
 
 @template(PACKED_GEMM)

@@ -16,7 +16,7 @@ from onnxjit.codegen.llvm.values import Pointer, Value
 from onnxjit.codegen.math import casts
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.dims import Dim
-from onnxjit.passes.schedule.layout import typical
+from onnxjit.passes.analysis.size_estimates import typical
 
 
 @dataclass(frozen=True)

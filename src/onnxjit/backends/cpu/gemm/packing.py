@@ -8,8 +8,8 @@ from __future__ import annotations
 from onnxjit import ir
 from onnxjit.backends.cpu.template import LoweringContext
 from onnxjit.ir import Tensor, dims
+from onnxjit.ir.indexing import fresh_index, strides
 from onnxjit.ir.primitives import views
-from onnxjit.passes.schedule.layout import fresh_index, strides
 
 
 def addressable(x: Tensor, axes: int, context: LoweringContext, *, dense: bool = False) -> Tensor:

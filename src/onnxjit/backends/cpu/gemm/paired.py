@@ -46,10 +46,10 @@ from onnxjit.codegen.loops.emitter import ExprEmitter, vector_chunks
 from onnxjit.codegen.loops.expressions import TARGET
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.evaluator import evaluate
+from onnxjit.ir.indexing import fresh_index
 from onnxjit.ir.primitives import views
 from onnxjit.ir.tensor import Primitive, Role, node
 from onnxjit.passes.rewrite.engine import Declined, Outcome, rule
-from onnxjit.passes.schedule.layout import fresh_index
 
 # Beyond this, the row's own sum of pairs rounds too much.
 _MAX_K = 1 << 14

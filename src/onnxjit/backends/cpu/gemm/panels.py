@@ -22,7 +22,7 @@ from onnxjit.base.dtypes import FLOAT32, UINT8
 from onnxjit.codegen.llvm.values import Pointer, Value
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim
-from onnxjit.passes.schedule.layout import typical
+from onnxjit.passes.analysis.size_estimates import typical
 
 
 class Epilogue(Protocol):

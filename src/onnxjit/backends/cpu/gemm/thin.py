@@ -5,9 +5,10 @@ from __future__ import annotations
 from onnxjit.backends.cpu.gemm.rules import GEMM
 from onnxjit.backends.cpu.template import LoweringContext
 from onnxjit.ir import Tensor, dims
+from onnxjit.ir.indexing import fresh_index, strides
 from onnxjit.ir.primitives import views
+from onnxjit.passes.analysis.size_estimates import typical
 from onnxjit.passes.rewrite.engine import Outcome, rule
-from onnxjit.passes.schedule.layout import fresh_index, strides, typical
 
 
 @rule(GEMM)

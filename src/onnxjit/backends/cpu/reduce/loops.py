@@ -21,9 +21,10 @@ from onnxjit.codegen.math import elementwise
 from onnxjit.codegen.math.sort_keys import PAST_NAN
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim, Symbol
+from onnxjit.ir.indexing import symbols_of
 from onnxjit.ir.primitives import views
 from onnxjit.ir.primitives.reductions import identity
-from onnxjit.passes.schedule.layout import symbols_of, typical
+from onnxjit.passes.analysis.size_estimates import typical
 
 # A float32 sum of more terms than this in one lane is spilled into float64.
 _MAX_FLOAT32_SUM_LENGTH, _TERMS_BETWEEN_SPILLS = 128, 64

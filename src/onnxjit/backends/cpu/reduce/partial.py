@@ -5,10 +5,10 @@ from __future__ import annotations
 from onnxjit.backends.cpu.reduce.loops import ReductionLoops
 from onnxjit.backends.cpu.template import KernelWriter, LoweringContext, template
 from onnxjit.ir import dims
+from onnxjit.ir.indexing import fresh_index
 from onnxjit.ir.primitives import reductions
 from onnxjit.ir.tensor import Primitive, Role, Tensor, node
 from onnxjit.passes.rewrite.engine import Outcome, rule
-from onnxjit.passes.schedule.layout import fresh_index
 
 _MAX_PARTS = 256
 

@@ -7,8 +7,8 @@ from onnxjit.backends.cpu.template import KernelWriter, template
 from onnxjit.codegen.llvm.shuffles import shift_up
 from onnxjit.codegen.llvm.values import Value
 from onnxjit.codegen.loops.reductions import SCANS, Combine, may_regroup
+from onnxjit.ir.indexing import fresh_index
 from onnxjit.ir.primitives.scans import SCAN
-from onnxjit.passes.schedule.layout import fresh_index
 
 
 @template(SCAN)

@@ -6,8 +6,8 @@ from onnxjit import ir
 from onnxjit.backends.cpu.template import LoweringContext
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.primitives import reductions
+from onnxjit.passes.analysis.size_estimates import typical
 from onnxjit.passes.rewrite.engine import Outcome, rule
-from onnxjit.passes.schedule.layout import typical
 
 
 @rule(reductions.NORMALIZE)

@@ -11,8 +11,8 @@ from onnxjit.codegen.loops.expressions import TARGET
 from onnxjit.codegen.math.sort_keys import sort_key
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim, Symbol
+from onnxjit.ir.indexing import fresh_index
 from onnxjit.ir.primitives.nms import NON_MAX_SUPPRESSION
-from onnxjit.passes.schedule.layout import fresh_index
 
 
 @template(NON_MAX_SUPPRESSION)

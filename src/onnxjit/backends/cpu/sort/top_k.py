@@ -15,8 +15,8 @@ from onnxjit.codegen.loops.reductions import reduction_exprs
 from onnxjit.codegen.math.sort_keys import find_extreme, position_type, sort_key
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim
+from onnxjit.ir.indexing import fresh_index, symbols_of
 from onnxjit.ir.primitives.sorting import ARG_REDUCE, TOP_K
-from onnxjit.passes.schedule.layout import fresh_index, symbols_of
 
 
 @template(ARG_REDUCE)

@@ -12,10 +12,11 @@ from onnxjit.backends.cuda.kernels.template import (
 from onnxjit.backends.cuda.libraries.cudnn import Convolution
 from onnxjit.codegen.loops.expressions import Access
 from onnxjit.ir import dims
+from onnxjit.ir.indexing import fresh_index
 from onnxjit.ir.primitives import linalg, views
 from onnxjit.ir.tensor import Primitive, Role, Tensor, node
 from onnxjit.passes.rewrite.engine import Outcome, rule
-from onnxjit.passes.schedule.layout import Layouts, fresh_index
+from onnxjit.passes.schedule.layout import Layouts
 from onnxjit.passes.schedule.schedule import is_immediate
 
 # Its operands are dense, with their channels on the second axis unless `channels_last`.

@@ -13,7 +13,8 @@ from onnxjit.codegen.loops.expressions import Access, Result
 from onnxjit.codegen.loops.loop_nest import LoopNest, extent
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim, Symbol
-from onnxjit.passes.schedule.layout import fresh_index, symbols_of, typical
+from onnxjit.ir.indexing import fresh_index, symbols_of
+from onnxjit.passes.analysis.size_estimates import typical
 
 VECTOR_WIDTH = 4
 # The float32 elements that memory delivers at once.

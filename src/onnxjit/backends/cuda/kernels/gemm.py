@@ -17,11 +17,12 @@ from onnxjit.base.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from onnxjit.codegen.loops.expressions import Access
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim, Shape
+from onnxjit.ir.indexing import fresh_index, strides, symbols_of
 from onnxjit.ir.primitives import casts, linalg, views
 from onnxjit.ir.tensor import Primitive, Role, Tensor, node, topological
 from onnxjit.passes.dump import Dump
 from onnxjit.passes.rewrite.engine import Outcome, RuleSet, rule
-from onnxjit.passes.schedule.layout import Layouts, fresh_index, strides, symbols_of
+from onnxjit.passes.schedule.layout import Layouts
 from onnxjit.passes.schedule.schedule import is_immediate
 
 # Like `MATMUL`. Its operands may have 16 bits where its result has 32.

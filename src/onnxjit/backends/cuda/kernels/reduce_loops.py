@@ -18,8 +18,9 @@ from onnxjit.codegen.loops.reductions import Combine, Reader, main_offset
 from onnxjit.codegen.math import elementwise
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim
+from onnxjit.ir.indexing import symbols_of
 from onnxjit.ir.primitives.reductions import identity
-from onnxjit.passes.schedule.layout import symbols_of, typical_stride
+from onnxjit.passes.analysis.size_estimates import typical_stride
 
 _ELEMENTS_FOR_A_THREAD = 8
 # Reductions that lie this far apart share no sector of memory.

@@ -12,12 +12,12 @@ from onnxjit.codegen.loops.expressions import Index
 from onnxjit.codegen.loops.reductions import FORMULAS, SCANS, may_regroup, reduction_exprs
 from onnxjit.codegen.math.sort_keys import find_extreme, position_type, sort_key
 from onnxjit.ir import dims
+from onnxjit.ir.indexing import fresh_index
 from onnxjit.ir.primitives import leaves, reductions, views
 from onnxjit.ir.primitives.scans import SCAN
 from onnxjit.ir.primitives.sorting import ARG_REDUCE, TOP_K
 from onnxjit.ir.tensor import Tensor, node
 from onnxjit.passes.rewrite.engine import Outcome, rule
-from onnxjit.passes.schedule.layout import fresh_index
 
 # The elements in a part of a long reduction: where they are neighbours, and where they are not.
 _CONTIGUOUS_PART, _STRIDED_PART = 2048, 128

@@ -16,11 +16,11 @@ from onnxjit.codegen.loops.loop_nest import extent
 from onnxjit.codegen.math import elementwise
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim, Symbol
+from onnxjit.ir.indexing import fresh_index, symbols_of
 from onnxjit.ir.primitives import leaves, views
 from onnxjit.ir.primitives.scatters import SCATTER
 from onnxjit.ir.tensor import Primitive, Role, Tensor, node
 from onnxjit.passes.rewrite.engine import Outcome, rule
-from onnxjit.passes.schedule.layout import fresh_index, symbols_of
 
 # Like `SCATTER`, with the updates joined in any order.
 ATOMIC_SCATTER = Primitive("atomic_scatter", Role.ANCHOR, takes_epilogue=False)

@@ -11,7 +11,8 @@ from onnxjit.backends.cuda.options import Options
 from onnxjit.backends.templates import BaseKernelWriter, TemplateRegistry
 from onnxjit.ir import dims
 from onnxjit.ir.dims import Dim
-from onnxjit.passes.schedule.layout import Layouts, typical
+from onnxjit.passes.analysis.size_estimates import typical
+from onnxjit.passes.schedule.layout import Layouts
 from onnxjit.passes.schedule.schedule import Kernel
 
 

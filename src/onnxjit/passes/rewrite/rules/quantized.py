@@ -12,9 +12,9 @@ from onnxjit.base.dtypes import FLOAT32, INT8, INT32, UINT8
 from onnxjit.ir import Dim, Tensor, dims
 from onnxjit.ir.dims import Symbol
 from onnxjit.ir.evaluator import evaluate
+from onnxjit.ir.indexing import fresh_index
 from onnxjit.ir.primitives import casts, elementwise, linalg, quantized, views
 from onnxjit.passes.rewrite.engine import Declined, Outcome, rule
-from onnxjit.passes.schedule.layout import fresh_index
 
 # An int32 holds the sum of this many products of two bytes.
 _MAX_K = (1 << 31) // 255**2

@@ -19,9 +19,9 @@ from onnxjit.codegen.llvm.values import Value
 from onnxjit.codegen.loops.emitter import ExprEmitter, VectorChunk
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.dims import Symbol
+from onnxjit.ir.indexing import fresh_index
 from onnxjit.ir.primitives.quantized import MIN_STEP, ROUNDED_STEPS
 from onnxjit.ir.tensor import Primitive, Role, node
-from onnxjit.passes.schedule.layout import fresh_index
 
 # Adding this rounds a small float, and leaves the integer in the low bits. The other way round, an
 # integer sum that starts from its bits is a float already.

@@ -12,7 +12,7 @@ from onnxjit.backends.cpu.template import KernelWriter, template
 from onnxjit.base.dtypes import BOOL, FLOAT32
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.dims import Dim
-from onnxjit.passes.schedule.layout import fresh_index, strides
+from onnxjit.ir.indexing import fresh_index, strides
 
 
 @template(QUANTIZED_GEMM)
