@@ -32,6 +32,7 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             show_if_no_docstring: true
+            show_labels: false
             show_root_heading: true
             show_signature_annotations: true
             show_source: false
@@ -39,6 +40,7 @@ plugins:
 nav:
   - index.md
   - Tutorial: tutorial.md
+  - benchmarks.md
   - Guides:
       - guide/python.md
       - guide/from-onnxruntime.md
@@ -71,4 +73,3 @@ nav:
       - internals/comparing-ir.md
       - internals/new-onnx-release.md
       - internals/releasing.md
-  - benchmarks.md
