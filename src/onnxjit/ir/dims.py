@@ -437,6 +437,8 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
 
 def hint(dim: Dim) -> int:
     """The value in the call being traced. Use it for choices of speed and for messages only."""
+    if not isinstance(dim, Expression):
+        return dim
     return evaluate(dim, lambda symbol: symbol.hint, _INTEGER)
 
 

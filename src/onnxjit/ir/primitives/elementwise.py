@@ -115,6 +115,8 @@ def _of_one_type(operands: tuple[Operand, ...]) -> list[Tensor]:
 
 
 def _broadcast_together(tensors: list[Tensor]) -> list[Tensor]:
+    if all(x.shape == tensors[0].shape for x in tensors):
+        return tensors
     shape = views.broadcast_shapes(*(x.shape for x in tensors))
     return [x.broadcast(shape) for x in tensors]
 
