@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from onnx.reference import ReferenceEvaluator
 
 import benchmarks.operators
 import onnxjit
 from onnxjit.frontend import ops, registry
 from onnxjit.frontend.program import control
+from onnxjit.tools.comparison import compare
 from onnxjit.tools.sensitivity import worst_difference
 from onnxjit.tools.timing import mean_time, take_turns
 from tests.conformance.corpus import operators
@@ -89,12 +91,21 @@ def comparable(got, expected):
     return got, expected
 
 
-def check(sessions, feeds, tolerance):
+def agrees_with_onnx_reference(got, model, feeds, tolerance):
+    """ONNX Runtime may be the one that is off, as in a DFT whose length is no power of two."""
+    try:
+        expected = ReferenceEvaluator(model).run(None, feeds)
+    except Exception:  # It lacks many operators.
+        return False
+    return compare(got, expected, tolerance).problem is None
+
+
+def check(model, sessions, feeds, tolerance):
     ours, theirs = (partial(session.run, None) for session in sessions)
     got, expected = comparable(ours(feeds), theirs(feeds))
     if tolerance != np.inf:
         problem = worst_difference(got, expected, theirs, feeds, tolerance).problem
-        assert problem is None, problem
+        assert problem is None or agrees_with_onnx_reference(got, model, feeds, tolerance), problem
 
 
 def measure(name, make, arguments):
@@ -108,7 +119,7 @@ def measure(name, make, arguments):
                 size.Clear()
     sessions = [open_session(each, model, arguments.threads) for each in (onnxjit, onnxruntime)]
     calls = [partial(session.run, None, feeds) for session in sessions]
-    check(sessions, feeds, tolerance_for(model, arguments.tolerance))
+    check(model, sessions, feeds, tolerance_for(model, arguments.tolerance))
     turns = {
         side: partial(mean_time, call, int(_ROUND_SECONDS / mean_time(call, 2)) + 1)
         for side, call in zip(("ours", "theirs"), calls, strict=True)
