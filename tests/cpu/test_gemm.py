@@ -19,7 +19,7 @@ def test_every_cut_of_m_and_k(target, threads):
     weights = normal(700, 70)
     feeds = [{"x": normal(rows, 700)} for rows in (0, 1, 2, 5, 7, 13, 19, 50, 97, 217, 500)]
     compiled = compile_and_run(matmul(weights), *feeds, intra_op_num_threads=threads)
-    assert compiled.kernels == {"product": 1}
+    assert compiled.kernels == {"gemm": 1}
 
 
 def test_a_k_that_is_known_only_at_run_time(target):

@@ -150,10 +150,10 @@ class _Run:
 
     def move_buffers(self, address):
         plan, context = self.plan, _view(address, max(CallContext) + 1, np.int64)
-        arguments = _view(int(context[CallContext.ARGUMENTS]), len(plan.frame), np.int64)
+        arguments = _view(int(context[CallContext.ARGUMENTS]), len(plan.arguments), np.int64)
         # The launcher has put addresses in place of the scratch sizes, so compute those again.
         sizes = arguments.copy()
-        sizes[plan.scratch] = [plan.frame[slot] for slot in plan.scratch]
+        sizes[plan.scratch] = [plan.arguments[slot] for slot in plan.scratch]
         self.size_function(memory.address(sizes))
 
         buffers, outputs = self._buffers[address], self._outputs[address] = [], []
@@ -163,24 +163,24 @@ class _Run:
             arguments[slot] = buffers[-1].address
 
         def size_of(port):
-            shape = arguments[port.cell + 1 :][: port.rank].tolist()
+            shape = arguments[port.slot + 1 :][: port.rank].tolist()
             return math.prod(shape) * port.dtype.itemsize
 
         for port in plan.inputs:
-            move(port.cell, size_of(port), is_read=True)
+            move(port.slot, size_of(port), is_read=True)
         for slot, array in plan.constants.items():
             move(slot, array.nbytes, is_read=True)
         for slot in plan.scratch:
             move(slot, int(sizes[slot]), is_read=False)
         for port in plan.outputs:
-            home = int(arguments[port.cell])
-            move(port.cell, size_of(port), is_read=False)
+            home = int(arguments[port.slot])
+            move(port.slot, size_of(port), is_read=False)
             outputs.append((home, buffers[-1]))
         threads = int(context[CallContext.THREAD_LIMIT]) if address == self.root else 1
         self._worker_slots(address, threads).install(context, self.side)
         if threads > 1:
-            launches = (command for command in plan.steps if isinstance(command, Launch))
-            slots = [launch.work for launch in launches if launch is not plan.steps[0]]
+            launches = (command for command in plan.commands if isinstance(command, Launch))
+            slots = [launch.work for launch in launches if launch is not plan.commands[0]]
             arguments[slots] = np.maximum(arguments[slots], _WORK_TO_SHARE)
 
     def copy_outputs(self, address):
@@ -223,12 +223,12 @@ def _with_added_commands(plan):
                 return Control(Opcode.RESET, abi.ResetFields(abi.ShareFields(*fields).counter_slot))
         return command
 
-    one = len(plan.frame)
+    one = len(plan.arguments)
     # Any function of the plan serves until it is linked.
-    added = Launch(plan.sizes_function, (), one, one, "guard pages", (), ())
-    split = [each for each in plan.steps[:1] if getattr(each, "opcode", None) == Opcode.SPLIT]
-    commands = [added, *split, added, *map(shifted, plan.steps[len(split) :]), added]
-    return dataclasses.replace(plan, frame=[*plan.frame, 1, 0], steps=commands)
+    added = Launch(plan.size_function, (), one, one, "guard pages", (), ())
+    split = [each for each in plan.commands[:1] if getattr(each, "opcode", None) == Opcode.SPLIT]
+    commands = [added, *split, added, *map(shifted, plan.commands[len(split) :]), added]
+    return dataclasses.replace(plan, arguments=[*plan.arguments, 1, 0], commands=commands)
 
 
 def _link(link, linker, plan):
@@ -241,9 +241,9 @@ def _link(link, linker, plan):
     with mock.patch.object(linker, "load", note_header):
         linked = link(linker, plan)
     [header], enter = headers, linked.enter
-    fields = _view(int(header[PlanHeader.COMMANDS]), len(plan.steps) * COMMAND_FIELDS, np.int64)
+    fields = _view(int(header[PlanHeader.COMMANDS]), len(plan.commands) * COMMAND_FIELDS, np.int64)
     commands, kernel_field = fields.reshape(-1, COMMAND_FIELDS), 1
-    added = [number for number, command in enumerate(plan.steps) if command is plan.steps[0]]
+    added = [number for number, command in enumerate(plan.commands) if command is plan.commands[0]]
     for number, kernel in zip(added, _ADDED, strict=True):
         commands[number, kernel_field] = ctypes.cast(kernel, ctypes.c_void_p).value
     size_function = _SIZES(int(header[PlanHeader.SIZE_FUNCTION]))

@@ -153,7 +153,7 @@ def test_damage_costs_only_a_compilation(path, folder, damage):
     assert check(load(path), feeds=FEEDS) == 0
 
 
-@pytest.mark.parametrize("kind", ["files", "head", "model", "stage"])
+@pytest.mark.parametrize("kind", ["files", "head", "model", "segment"])
 def test_any_record_may_go_missing(path, folder, kind):
     check(load(path))
     for file in folder.glob(f"*/{kind}-*"):

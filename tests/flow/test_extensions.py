@@ -39,7 +39,7 @@ def test_a_composed_operator_is_fused_with_its_neighbours():
     session = onnxjit.InferenceSession(model, onnxjit.SessionOptions(enable_profiling=True))
     assert_close(session.run(None, {"x": X})[0], abs(X / (1 + np.exp(2 * X))))
     [[region]] = session._loaded.runner.engine.regions.values()
-    assert len(region.linked.plan.steps) == 1
+    assert len(region.linked.plan.commands) == 1
 
 
 def test_a_numpy_operator_has_several_outputs_and_any_attributes():

@@ -18,7 +18,7 @@ def test_a_transformer_fuses_alike_at_every_opset(exporter):
         assert_close(compiled.outputs[0], expected)
         # The one plain loop makes the mask. Biases, GELU and residuals have no kernel of their own.
         assert compiled.kernels == {
-            "product": 6 * LAYERS,
+            "gemm": 6 * LAYERS,
             "attention": LAYERS,
             "normalize": 2 * LAYERS,
             "loops": 1,

@@ -89,7 +89,7 @@ def test_the_disk_cache_keeps_the_names(tmp_path, monkeypatch):
 BLOCKS = {
     "relu": "OUT = Relu(IN)",
     "bias": "OUT = Add(IN, bias)",
-    "product": "OUT = MatMul(IN, weights#)",
+    "gemm": "OUT = MatMul(IN, weights#)",
     "gelu": "a# = Div(IN, root2) b# = Erf(a#) c# = Add(b#, one) d# = Mul(IN, c#)"
     " OUT = Mul(d#, half)",
     "norm": "m# = ReduceMean(IN, last) c# = Sub(IN, m#) s# = Mul(c#, c#) v# = ReduceMean(s#, last)"
@@ -117,7 +117,7 @@ def layered_model(seed):
     constants = {"one": 1, "half": 0.5, "root2": 2**0.5, "bias": normal(WIDTH)}
     lines, latest = [], "x"
     for layer in range(draw.randint(2, 4)):
-        for number, block in enumerate(["product", *draw.choices(list(BLOCKS), k=3)]):
+        for number, block in enumerate(["gemm", *draw.choices(list(BLOCKS), k=3)]):
             text = BLOCKS[block].replace("IN", latest).replace("OUT", "out#")
             lines.append(text.replace("#", suffix := f"_{layer}_{number}"))
             latest = f"out{suffix}"

@@ -91,7 +91,7 @@ def test_dropped_plans_and_sessions_free_their_constants(monkeypatch):
     for scale in (2, 3):
         session.run(None, {"x": np.ones((1, 1, 8, 8), np.float32), "scales": [1, 1, 1, scale]})
         [region] = session._loaded.runner.engine.regions[0]
-        constants.append([weakref.ref(x) for x in region.stage.plan.constants.values()])
+        constants.append([weakref.ref(x) for x in region.segment.plan.constants.values()])
     gc.collect()
     assert [any(x() is not None for x in each) for each in constants] == [False, True]
     del session, region

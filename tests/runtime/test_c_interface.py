@@ -124,8 +124,8 @@ class Host:
             return result, []
         outputs = []
         for port in self.plan.outputs:
-            outputs.append(np.empty(self.arguments[port.cell + 1 :][: port.rank], port.dtype.numpy))
-            self.arguments[port.cell] = memory.address(outputs[-1])
+            outputs.append(np.empty(self.arguments[port.slot + 1 :][: port.rank], port.dtype.numpy))
+            self.arguments[port.slot] = memory.address(outputs[-1])
         return executor().call(abi.EXECUTE, memory.address(self.workspace)), outputs
 
     def _prepare(self, inputs):
@@ -133,7 +133,7 @@ class Host:
         if result := executor().call(abi.BEGIN, header, workspace, self.workspace.nbytes):
             return result
         for port, array in zip(self.plan.inputs, inputs, strict=True):
-            self.arguments[port.cell :][: 1 + port.rank] = memory.address(array), *array.shape
+            self.arguments[port.slot :][: 1 + port.rank] = memory.address(array), *array.shape
         return executor().call(abi.PREPARE, workspace)
 
 

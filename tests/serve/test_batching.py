@@ -13,7 +13,7 @@ from onnxjit.frontend.load import loader
 from onnxjit.frontend.load.reader import read_model
 from onnxjit.frontend.load.storage import Storage
 from onnxjit.frontend.load.tensors import TensorReader
-from onnxjit.frontend.program.builder import flatten
+from onnxjit.frontend.program.builder import build_program
 from onnxjit.ir.dims import Symbol
 from onnxjit.ir.primitives import leaves
 from onnxjit.ir.tensor import Primitive, Role, node
@@ -150,7 +150,7 @@ def analyze(model):
     """Without compiling, so that many graphs take little time."""
     with Storage(model.SerializeToString()) as storage:
         return analyze_batching(
-            flatten(read_model(loader.parse(storage), TensorReader(storage, {})))
+            build_program(read_model(loader.parse(storage), TensorReader(storage, {})))
         )
 
 
@@ -177,7 +177,7 @@ def test_whatever_is_proved_of_random_graphs_is_true():
         model = chain(*blocks)
         merged, apart = run_merged_and_apart(model, lambda feed: run_onnxruntime(model, feed))
         agree = np.allclose(merged, apart, rtol=1e-3, atol=1e-4)
-        is_proved = analyze(model).rows_are_independent
+        is_proved = analyze(model).samples_are_independent
         assert agree or not is_proved, blocks
         proved, refuted = proved + is_proved, refuted + (not agree)
     assert proved > 50 and refuted > 50

@@ -17,7 +17,7 @@ from onnxjit.base.settings import Settings
 from onnxjit.base.signature import Signature
 from onnxjit.engine.cache import environment
 from onnxjit.engine.cache.records import digest
-from onnxjit.engine.cache.store import FROM_MEMORY, Cache, Entry
+from onnxjit.engine.cache.store import FROM_MEMORY, Cache, CacheEntry
 from onnxjit.engine.segments import HostCall, Outline, Segment
 from onnxjit.frontend.extensions import Extensions
 from onnxjit.frontend.load.graph import Model
@@ -44,7 +44,7 @@ class CachedModel:
         self._disk, self._options = disk, options
         self._digests = {INLINE: storage.digest(INLINE)}
         identity = f"{environment.describe()}{choices}{self._digests[INLINE]}"
-        self._entry = self._index_entry = Entry(disk, identity)
+        self._entry = self._index_entry = CacheEntry(disk, identity)
         self._locations: list[str] = self._index_entry.read_one("files") or []
         with ignoring(OnnxJitError):  # Reading the model reports it better.
             self._include_data_files(storage, self._locations)
@@ -71,7 +71,7 @@ class CachedModel:
     def _include_data_files(self, storage: Storage, locations: list[str]) -> None:
         if locations:
             self._digests |= {location: storage.digest(location) for location in locations}
-            self._entry = Entry(self._disk, f"{self._index_entry.key}{self._digests!a}")
+            self._entry = CacheEntry(self._disk, f"{self._index_entry.key}{self._digests!a}")
 
     def describes(self, storage: Storage) -> bool:
         return all(storage.digest(name) == known for name, known in self._digests.items())
@@ -80,7 +80,7 @@ class CachedModel:
         return self._entry.read_one("head")
 
     def read_segments(self) -> list[Segment]:
-        return [*filter(None, map(self._entry.read, self._entry.names("stage")))]
+        return [*filter(None, map(self._entry.read, self._entry.names("segment")))]
 
     def read_model(self) -> Model | None:
         """Planning more needs the model, whose own files may have changed since the load."""
@@ -114,7 +114,7 @@ class CachedModel:
             if segment.recipe is None:
                 return
             segment = dataclasses.replace(segment, function=None)
-        self._entry.write("stage", segment)
+        self._entry.write("segment", segment)
 
 
 def _may_write(storage: Storage, options: SessionOptions) -> bool:

@@ -90,10 +90,10 @@ class LoadedModel:
         progress.report("finishing")
         self.signature = _infer_signature(model, proto, self._options)
         self._model = model if self.signature.overridable else None
-        if self._cached and not engine.planner.program.is_extended:
+        if self._cached and not engine.jit.program.is_extended:
             with ignoring(Fail):  # A file has changed since it was read.
                 self._cached.confirm(storage)
-                segments = list(chain.from_iterable(engine.stages.values()))
+                segments = list(chain.from_iterable(engine.segments.values()))
                 if self._cached.write(model, self.signature, engine.outline, segments):
                     self.cache_key, engine.keep = self._cached.key, self._cached.write_segment
         return engine
@@ -135,10 +135,10 @@ class LoadedModel:
 
     def _make_jit(self, model: Model) -> Jit:
         from onnxjit.engine.jit import Jit
-        from onnxjit.frontend.program.builder import flatten
+        from onnxjit.frontend.program.builder import build_program
 
         entries = self._options.config
-        program = flatten(model, self._extensions, entries)
+        program = build_program(model, self._extensions, entries)
         # A user's functions cannot be sent to another process.
         if entries.is_on(config.IN_CHILD) and not program.is_extended:
             from onnxjit.engine.compile_process import ChildCompiler

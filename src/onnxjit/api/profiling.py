@@ -36,7 +36,7 @@ class Event:
     start: int
     duration: int
     thread: int
-    step: int = 0  # The number of its command, which tells apart the kernels of one plan.
+    command: int = 0  # The number of its command, which tells apart the kernels of one plan.
     launches: int = 1
     operations: int = 0  # Multiplications and additions of matrix products and convolutions.
     title: str = ""  # The one of `origins` that leads the kernel, or a device's provider.
@@ -83,7 +83,7 @@ class ProfilingWorkspace(Workspace):
         self.profiler = profiler
 
     def call(self, linked: LinkedPlan, arrays: Sequence[Any]) -> list[Array] | None:
-        commands = linked.plan.steps
+        commands = linked.plan.commands
         counters = np.zeros((len(commands), len(ProfileField)), np.int64)
         self.context[CallContext.PROFILE] = memory.address(counters)
         start, thread = self.profiler.now(), threading.get_native_id()
@@ -99,7 +99,7 @@ class ProfilingWorkspace(Workspace):
                     start=start,
                     duration=counted[ProfileField.NANOSECONDS],
                     thread=thread,
-                    step=number,
+                    command=number,
                     launches=counted[ProfileField.LAUNCHES],
                     operations=counted[ProfileField.OPERATIONS],
                     title=command.title,

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnxjit.api.profiling import Profiler, ProfilingWorkspace
-from onnxjit.runtime.devices import Destination, Slots
+from onnxjit.runtime.devices import Destination, DeviceValues
 from onnxjit.runtime.linker import LinkedPlan
 from onnxjit.runtime.workspace import Workspace
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from onnxjit.api.options import RunOptions
     from onnxjit.base.signature import ValueInfo
     from onnxjit.engine.engine import Engine, LinkedRegion
-    from onnxjit.engine.segment_functions import Values
+    from onnxjit.engine.segment_functions import SlotValues
     from onnxjit.engine.segments import CompiledRegion
     from onnxjit.runtime.thread_pool import Workers
 
@@ -64,7 +64,7 @@ class Runner:
                 values = dict(zip(unfinished.outputs, results, strict=False))
                 if len(unfinished.dead) < len(arrays):
                     values.update(zip(unfinished.inputs, arrays, strict=False))
-                results = self.engine.run(values, workspace, unfinished.following)
+                results = self.engine.run(values, workspace, unfinished.next_pc)
             self._idle.append(workspace)
             if results is not None:
                 return results if order is None else [results[number] for number in order]
@@ -82,10 +82,10 @@ class Runner:
     def _run(
         self, feed: Mapping[str, Any], options: RunOptions | None, bound: Bound | None
     ) -> list[Any]:
-        values: Values = {slot: feed.get(x.name) for x, slot in self.engine.outline.inputs}
+        values: SlotValues = {slot: feed.get(x.name) for x, slot in self.engine.outline.inputs}
         if self._has_device:
             outputs = self.engine.outline.outputs
-            values = Slots(values, {outputs[n]: where for n, where in (bound or {}).items()})
+            values = DeviceValues(values, {outputs[n]: where for n, where in (bound or {}).items()})
         try:
             workspace = self._idle.pop()
         except IndexError:
@@ -128,7 +128,7 @@ class Runner:
             if shape is not None and len(shape) != port.rank:
                 return None  # A scalar that was fed as [1]: the plan may admit other lengths.
         names = [inputs[slot].name for slot in region.inputs]
-        if region.following != outline.end:
+        if region.next_pc != outline.end:
             return FastPath(linked, names, None, region)
         order = [region.outputs.index(slot) for slot in outputs]
         return FastPath(linked, names, None if order == sorted(order) else order)

@@ -214,7 +214,7 @@ class InferenceSession:
         """
         from onnxjit.passes.analysis.call_merging import analyze_batching
 
-        return analyze_batching(self._loaded.runner.engine.planner.program)
+        return analyze_batching(self._loaded.runner.engine.jit.program)
 
     @property
     def plan_count(self) -> int:
@@ -229,7 +229,7 @@ class InferenceSession:
 
     def get_placement(self) -> list[Placement]:
         """Where each node runs, and why. The first calls may move some to the host."""
-        return self._loaded.runner.engine.planner.placements()
+        return self._loaded.runner.engine.jit.placements()
 
     def get_profile(self) -> list[Event]:
         """What `enable_profiling` has recorded so far."""

@@ -132,7 +132,7 @@ def _serve() -> None:
     threading.Thread(target=listen, daemon=True).start()
     from onnxjit.engine.compiling import RegionCompiler
     from onnxjit.frontend import ops
-    from onnxjit.frontend.program.builder import flatten
+    from onnxjit.frontend.program.builder import build_program
 
     ops.load_all()  # While the model is still arriving.
 
@@ -142,7 +142,7 @@ def _serve() -> None:
             if not isinstance(request, CompileRequest):  # Another model takes over this child.
                 model, settings, config = request
                 known = set(requests.get())
-                compile_region = RegionCompiler(flatten(model, None, config), settings)
+                compile_region = RegionCompiler(build_program(model, None, config), settings)
                 request = requests.get()
             answer: Any
             try:

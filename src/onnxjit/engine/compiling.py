@@ -50,7 +50,7 @@ class RegionCompiler:
                 "pc": request.pc,
                 "inputs": trace.inputs,
                 "outputs": trace.outputs,
-                "following": trace.following,
+                "next_pc": trace.next_pc,
                 "fractions": trace.fractions,
                 "shape_hints": trace.shape_hints,
                 "answers": trace.answers,

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from onnxjit.engine.segment_functions import SegmentFunction, Values
+from onnxjit.engine.segment_functions import SegmentFunction, SlotValues
 from onnxjit.engine.segments import DeviceRegion
 from onnxjit.ir.analysis.shape_values import MAX_ELEMENTS
 from onnxjit.ir.dims import Symbol
-from onnxjit.runtime.devices import Destination, DeviceArray, Slots
+from onnxjit.runtime.devices import Destination, DeviceArray, DeviceValues
 from onnxjit.runtime.workspace import Workspace
 
 _MAX_SHAPES = 256
@@ -28,9 +28,9 @@ def link_device(segment: DeviceRegion, exported: Container[int | None]) -> Segme
     on_host: list[Destination] = ["host"] * len(outputs)
     matches: dict[tuple[Any, ...], dict[Symbol, int] | None] = {}
     # Reads a value without bringing it to the host.
-    in_place: Callable[[Values, int | None], Any] = dict.__getitem__
+    in_place: Callable[[SlotValues, int | None], Any] = dict.__getitem__
 
-    def run(values: Values, workspace: Workspace) -> int | None:
+    def run(values: SlotValues, workspace: Workspace) -> int | None:
         arrays = [values[slot] if read else in_place(values, slot) for slot, read in inputs]
         if not all(isinstance(x, np.ndarray | DeviceArray) for x in arrays):
             return None
@@ -47,7 +47,7 @@ def link_device(segment: DeviceRegion, exported: Container[int | None]) -> Segme
         if sizes is None:
             return None
         destinations = on_host
-        if isinstance(values, Slots):
+        if isinstance(values, DeviceValues):
             asked: Mapping[Any, Destination] = values.destinations
             destinations = [asked.get(*pair) for pair in zip(outputs, usual, strict=True)]
         arguments = (arrays, sizes, destinations, workspace.check_running)
@@ -55,6 +55,6 @@ def link_device(segment: DeviceRegion, exported: Container[int | None]) -> Segme
         values.update(zip(outputs, results, strict=True))
         for slot in segment.dead:
             del values[slot]
-        return segment.following
+        return segment.next_pc
 
     return run

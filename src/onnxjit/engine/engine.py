@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from onnxjit.base import forking, progress
 from onnxjit.base.settings import Settings
 from onnxjit.engine import segment_functions
-from onnxjit.engine.segment_functions import SegmentFunction, Values
+from onnxjit.engine.segment_functions import SegmentFunction, SlotValues
 from onnxjit.engine.segments import CompiledRegion, DeviceRegion, Outline, Segment
 from onnxjit.runtime.linker import LinkedPlan, Linker
 from onnxjit.runtime.workspace import Workspace
@@ -23,7 +23,7 @@ _COMPILED = (CompiledRegion, DeviceRegion)
 
 
 class LinkedRegion(NamedTuple):
-    stage: CompiledRegion
+    segment: CompiledRegion
     linked: LinkedPlan
 
 
@@ -39,7 +39,7 @@ class Engine:
     ) -> None:
         self.outline = outline
         self.compilations = 0
-        self.stages: dict[int, list[Segment]] = {}
+        self.segments: dict[int, list[Segment]] = {}
         self.regions: dict[int, list[LinkedRegion]] = {}
         self._functions: dict[int, list[SegmentFunction]] = {}
         self.keep: Callable[[Segment], None] = lambda _: None
@@ -52,25 +52,25 @@ class Engine:
             self._add(segment)
 
     @property
-    def planner(self) -> Jit:
+    def jit(self) -> Jit:
         with forking.postponed(), self._lock:
             if self._jit is None:
                 self._jit = self._make_jit()
-                for segments in self.stages.values():
+                for segments in self.segments.values():
                     self._jit.learn(segments)
             return self._jit
 
     @property
     def plan_count(self) -> int:
-        return sum(isinstance(x, _COMPILED) for each in list(self.stages.values()) for x in each)
+        return sum(isinstance(x, _COMPILED) for each in list(self.segments.values()) for x in each)
 
     def compile_ahead(self) -> None:
         """Plan what can be from the declared types. The rest waits for the first call."""
         with forking.postponed(), self._lock:
-            for segment in self.planner.plan_ahead():
+            for segment in self.jit.plan_ahead():
                 self._adopt(segment)
 
-    def run(self, values: Values, workspace: Workspace, pc: int = 0) -> list[Any]:
+    def run(self, values: SlotValues, workspace: Workspace, pc: int = 0) -> list[Any]:
         """Compute the outputs from the slots at `pc`, whose arrays are in native form."""
         functions, end = self._functions, self.outline.end
         while pc != end:
@@ -86,13 +86,13 @@ class Engine:
         return [values.pop(slot) for slot in self.outline.outputs]
 
     def _run_new(
-        self, pc: int, tried: list[SegmentFunction], values: Values, workspace: Workspace
+        self, pc: int, tried: list[SegmentFunction], values: SlotValues, workspace: Workspace
     ) -> int:
         workspace.check_running()
         with progress.compiling(), forking.postponed(), self._lock:
             if self._functions.get(pc, _NONE) is not tried:
                 return pc  # Another thread may have made what we need while we waited.
-            run = self._adopt(self.planner.plan(pc, values))
+            run = self._adopt(self.jit.plan(pc, values))
         next_pc = run(values, workspace)
         assert next_pc is not None, "a plan refused the inputs that it was traced with"
         return next_pc
@@ -106,8 +106,8 @@ class Engine:
     def _add(self, segment: Segment) -> SegmentFunction:
         """Lists are replaced, never changed, since running calls read them without the lock."""
         pc = segment.pc
-        segments = [segment, *self.stages.get(pc, ())][:MAX_PLANS]
-        regions = [each for each in self.regions.get(pc, ()) if each.stage in segments]
+        segments = [segment, *self.segments.get(pc, ())][:MAX_PLANS]
+        regions = [each for each in self.regions.get(pc, ()) if each.segment in segments]
         if isinstance(segment, CompiledRegion):
             linked = self._linker.link(segment.plan)
             regions.insert(0, LinkedRegion(segment, linked))
@@ -121,8 +121,8 @@ class Engine:
         run = segment_functions.with_fractions(segment, run)
         pairs = zip(segments, [run, *self._functions.get(pc, ())], strict=False)
         ordered = sorted(pairs, key=lambda pair: _trial_order(pair[0]))
-        self.stages[pc] = [each for each, _ in ordered]
-        self.regions[pc] = sorted(regions, key=lambda each: _trial_order(each.stage))
+        self.segments[pc] = [each for each, _ in ordered]
+        self.regions[pc] = sorted(regions, key=lambda each: _trial_order(each.segment))
         self._functions[pc] = [each for _, each in ordered]
         return run
 

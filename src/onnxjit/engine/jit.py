@@ -52,7 +52,7 @@ class Jit:
     ):
         self.program = program
         outputs = [slot for _, slot in program.outputs]
-        self.outline = Outline(program.inputs, outputs, len(program.steps))
+        self.outline = Outline(program.inputs, outputs, len(program.instructions))
         self._compile_region = compile_region
         self._shape_hints = {slot: ShapeHint(value.type.shape) for value, slot in program.inputs}
         self._plan_counts: Counter[int] = Counter()
@@ -76,7 +76,7 @@ class Jit:
                 earlier = self._shape_hints.get(slot, shape_hint)
                 self._shape_hints[slot] = earlier.meet(shape_hint)
             if isinstance(segment, HostCall) and not segment.shape_hints:
-                self._hosted.add(self.program.steps[segment.pc])
+                self._hosted.add(self.program.instructions[segment.pc])
 
     def plan(self, pc: int, values: Mapping[Any, Any]) -> Segment:
         found = self._compile(pc, values, is_guess=False)
@@ -112,10 +112,10 @@ class Jit:
 
     def _plan_guessed(self, sizes: tuple[int, int]) -> Iterator[Segment]:
         values = _guess_inputs(self.program, sizes)
-        jumps = (pc for pc, each in enumerate(self.program.steps) if isinstance(each, Jump))
+        jumps = (pc for pc, each in enumerate(self.program.instructions) if isinstance(each, Jump))
         pc, first_jump = 0, next(jumps, self.outline.end)
         while pc < self.outline.end:
-            instruction = self.program.steps[pc]
+            instruction = self.program.instructions[pc]
             try:
                 found = self._compile(pc, values, is_guess=True)
             except Deferred:
@@ -131,12 +131,12 @@ class Jit:
             self.learn([found])
             yield found
             values.update(found.output_specs)
-            pc = found.following
+            pc = found.next_pc
 
     def _compile(
         self, pc: int, values: Mapping[int, Any], *, is_guess: bool
     ) -> Segment | NeedsHost:
-        instruction = self.program.steps[pc]
+        instruction = self.program.instructions[pc]
         # A region that took in the jump before it would be compiled once for each way in.
         if not (instruction.may_compile if isinstance(instruction, Apply) else pc == 0):
             return NeedsHost()
@@ -145,7 +145,7 @@ class Jit:
         with error_context():
             found = self._compile_region(request)
         if isinstance(found, Segment):
-            found.dead = self._dead(found.inputs, found.following)
+            found.dead = self._dead(found.inputs, found.next_pc)
         return found
 
     def _generality(self, pc: int) -> Generality:
@@ -156,14 +156,14 @@ class Jit:
         return Generality.GENERAL if count >= _SPECIAL_PLANS else Generality.SPECIAL
 
     def _host_segment(self, pc: int) -> Segment:
-        program, instruction = self.program, self.program.steps[pc]
+        program, instruction = self.program, self.program.instructions[pc]
         next_pc = program.destination(pc + 1)
         segment: Segment
         if isinstance(instruction, Jump):
             otherwise = program.destination(pc + instruction.distance)
-            segment = Branch(pc=pc, inputs=(), following=next_pc, otherwise=otherwise)
+            segment = Branch(pc=pc, inputs=(), next_pc=next_pc, otherwise=otherwise)
         else:
-            segment = HostCall(pc=pc, inputs=(), following=next_pc, outputs=instruction.outputs)
+            segment = HostCall(pc=pc, inputs=(), next_pc=next_pc, outputs=instruction.outputs)
             # Measured before any jump back, past which the slots of a loop's body look alive.
             segment.dead = self._dead([*instruction.inputs, *instruction.outputs], pc + 1)
             if not isinstance(instruction, Move):
@@ -187,7 +187,7 @@ class Jit:
 
     def placements(self) -> list[Placement]:
         """Where each node runs, corrected by what the calls so far have shown."""
-        kept = set(self.program.steps)
+        kept = set(self.program.instructions)
 
         def correct(placement: Placement, instruction: Instruction | None) -> Placement:
             if instruction is not None and instruction not in kept:

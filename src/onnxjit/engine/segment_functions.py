@@ -17,15 +17,15 @@ from onnxjit.runtime.values import Ready, in_native_form, single
 from onnxjit.runtime.workspace import Workspace
 
 # By slot. None is the slot of whatever is left out.
-Values = dict[int | None, Any]
-SegmentFunction = Callable[[Values, Workspace], int | None]
+SlotValues = dict[int | None, Any]
+SegmentFunction = Callable[[SlotValues, Workspace], int | None]
 
 
 def link_region(segment: CompiledRegion, linked: LinkedPlan) -> SegmentFunction:
     inputs, outputs = segment.inputs, segment.outputs
-    dead, next_pc = segment.dead, segment.following
+    dead, next_pc = segment.dead, segment.next_pc
 
-    def run(values: Values, workspace: Workspace) -> int | None:
+    def run(values: SlotValues, workspace: Workspace) -> int | None:
         results = workspace.call(linked, [values[slot] for slot in inputs])
         if results is None:
             return None
@@ -41,7 +41,7 @@ def with_fractions(segment: Segment, run: SegmentFunction) -> SegmentFunction:
     """Make the inputs that hold another's floats as fractions, before `run` reads them."""
     fractions = list(segment.fractions.items())
 
-    def run_with_fractions(values: Values, workspace: Workspace) -> int | None:
+    def run_with_fractions(values: SlotValues, workspace: Workspace) -> int | None:
         for slot, (source, reading) in fractions:
             values[slot] = as_fractions(values[source], reading)
             if values[slot] is None:
@@ -57,7 +57,7 @@ def link_host(segment: Segment, exported: Container[int | None]) -> SegmentFunct
         return _link_branch(segment)
     assert isinstance(segment, HostCall)
     function = segment.function or (_bind_recipe(segment.recipe) if segment.recipe else _move)
-    inputs, dead, next_pc = segment.inputs, segment.dead, segment.following
+    inputs, dead, next_pc = segment.inputs, segment.dead, segment.next_pc
     constants, shapes, origin = segment.constants, segment.shapes, segment.origin
     outputs = [
         (number, slot, _owned if slot in exported else in_native_form)
@@ -65,7 +65,7 @@ def link_host(segment: Segment, exported: Container[int | None]) -> SegmentFunct
         if slot is not None
     ]
 
-    def run(values: Values, workspace: Workspace) -> int | None:
+    def run(values: SlotValues, workspace: Workspace) -> int | None:
         if constants:
             values.update(constants.items())
         arguments = [*map(values.get, inputs)]
@@ -95,10 +95,10 @@ def link_host(segment: Segment, exported: Container[int | None]) -> SegmentFunct
 def _link_branch(segment: Branch) -> SegmentFunction:
     [slot], constants, role = segment.inputs, segment.constants, f"{segment.origin}: the condition"
 
-    def run(values: Values, workspace: Workspace) -> int:
+    def run(values: SlotValues, workspace: Workspace) -> int:
         workspace.check_running()  # Every iteration of a loop in Python passes here.
         taken = single(constants[slot] if slot in constants else values[slot], role)
-        return segment.following if taken else segment.otherwise
+        return segment.next_pc if taken else segment.otherwise
 
     return run
 

@@ -31,11 +31,11 @@ class Outline:
 
 @dataclass(eq=False, kw_only=True)
 class Segment:
-    """The instructions from `pc` on that one function runs. The engine goes on at `following`."""
+    """The instructions from `pc` on that one function runs. The engine goes on at `next_pc`."""
 
     pc: int
     inputs: Sequence[int | None]
-    following: int
+    next_pc: int
     outputs: Sequence[int | None] = ()
     dead: Sequence[int] = ()  # Slots that nothing reads afterwards.
     origin: str = ""

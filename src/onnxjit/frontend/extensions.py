@@ -66,7 +66,7 @@ class DeviceProvider(Provider):
     """
 
     @abstractmethod
-    def gap(self, tensor: Tensor) -> str | None:
+    def unsupported_reason(self, tensor: Tensor) -> str | None:
         """Why it cannot compute this node. The operator that made it then moves to the CPU."""
 
     @abstractmethod

@@ -31,7 +31,7 @@ class Reach(enum.Enum):
     """
 
     ITSELF = enum.auto()  # This very choice's.
-    STEP = enum.auto()  # Those of any choice of the same instruction.
+    INSTRUCTION = enum.auto()  # Those of any choice of the same instruction.
     REGION = enum.auto()  # Those of any choice in the region.
 
 

@@ -64,7 +64,7 @@ def on_host(value: Any) -> Any:
     return value.to_host() if isinstance(value, DeviceArray) else value
 
 
-class Slots(dict[Any, Any]):
+class DeviceValues(dict[Any, Any]):
     """The values of a run that uses a GPU. One stays there until a host segment reads it."""
 
     def __init__(self, values: Mapping[Any, Any], destinations: Mapping[int, Destination]) -> None:

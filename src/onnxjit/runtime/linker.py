@@ -57,8 +57,8 @@ class Linker:
         library_builder = llvm.JITLibraryBuilder().add_current_process()
         for code in plan.objects:
             library_builder.add_object_img(code)
-        launches = [command for command in plan.steps if isinstance(command, Launch)]
-        for name in {plan.sizes_function, *(launch.function for launch in launches)}:
+        launches = [command for command in plan.commands if isinstance(command, Launch)]
+        for name in {plan.size_function, *(launch.function for launch in launches)}:
             library_builder.export_symbol(name)
         number = next(self._numbers)
         if self._jit is None or number % _PLANS_PER_JIT == 0:
@@ -84,10 +84,10 @@ def _build_header(plan: Plan, library: Any, jit: Any) -> Header:
             fields = [command.opcode, *command.fields]
         return fields + [0] * (COMMAND_FIELDS - len(fields))
 
-    arguments = list(plan.frame)
+    arguments = list(plan.arguments)
     for slot, array in plan.constants.items():
         arguments[slot] = memory.address(array)
-    header[PlanHeader.SIZE_FUNCTION] = library[plan.sizes_function]
+    header[PlanHeader.SIZE_FUNCTION] = library[plan.size_function]
     header[PlanHeader.INITIAL_ARGUMENTS] = place(arguments)
     header[PlanHeader.ARGUMENT_COUNT] = len(arguments)
     header[PlanHeader.INPUTS] = place([*map(_encode_port, plan.inputs)])
@@ -96,8 +96,8 @@ def _build_header(plan: Plan, library: Any, jit: Any) -> Header:
     header[PlanHeader.OUTPUT_COUNT] = len(plan.outputs)
     header[PlanHeader.FIRST_SCRATCH_SLOT] = plan.scratch.start
     header[PlanHeader.SCRATCH_COUNT] = len(plan.scratch)
-    header[PlanHeader.COMMANDS] = place([*map(encode, plan.steps)])
-    header[PlanHeader.COMMAND_COUNT] = len(plan.steps)
+    header[PlanHeader.COMMANDS] = place([*map(encode, plan.commands)])
+    header[PlanHeader.COMMAND_COUNT] = len(plan.commands)
     return header
 
 
@@ -105,6 +105,6 @@ def _encode_port(port: Port) -> list[int]:
     fields = [0] * len(PortField)
     fields[PortField.HOST_TYPE] = native.host_type(port.dtype)
     fields[PortField.RANK] = port.rank
-    fields[PortField.SLOT] = port.cell
+    fields[PortField.SLOT] = port.slot
     fields[PortField.ITEM_BYTES] = port.dtype.itemsize
     return fields

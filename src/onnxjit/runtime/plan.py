@@ -19,7 +19,7 @@ class Port:
 
     dtype: DType
     rank: int
-    cell: int
+    slot: int
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,12 @@ class Control:
 class Plan:
     launcher: bytes = b""  # Object code that all plans of a process share.
     objects: list[bytes] = field(default_factory=list)
-    sizes_function: str = ""
-    frame: list[int] = field(default_factory=list)  # The argument table, with its static values.
+    size_function: str = ""
+    arguments: list[int] = field(default_factory=list)  # The table, with its static values.
     # By slot, as bytes: loading a plan with 4-bit weights must not wait for `ml_dtypes`.
     constants: dict[int, Array] = field(default_factory=dict)
     inputs: list[Port] = field(default_factory=list)
     outputs: list[Port] = field(default_factory=list)
     # These slots hold sizes in bytes, until a call puts addresses in their place.
     scratch: range = range(0)
-    steps: list[Launch | Control] = field(default_factory=list)
+    commands: list[Launch | Control] = field(default_factory=list)

@@ -85,15 +85,15 @@ class Workspace:
             return self._blame_heaviest(plan, Fail("these inputs make a tensor that is too large"))
         if context[CallContext.STATUS] != Status.CHECK_FAILED:
             return _terminated()
-        launch = plan.steps[context[CallContext.CHECK_COMMAND]]
+        launch = plan.commands[context[CallContext.CHECK_COMMAND]]
         assert isinstance(launch, Launch)
         failure = launch.failures[context[CallContext.CHECK]]
         return failure.found(context[CallContext.CHECK_VALUE], context[CallContext.CHECK_LIMIT])
 
     def _blame_heaviest(self, plan: Plan, error: OnnxJitError) -> OnnxJitError:
         """A size that cannot be had comes from the kernel with the most work."""
-        launches = [each for each in plan.steps if isinstance(each, Launch) and each.origins]
-        table_end = CONTEXT_BYTES + FIELD_BYTES * len(plan.frame)
+        launches = [each for each in plan.commands if isinstance(each, Launch) and each.origins]
+        table_end = CONTEXT_BYTES + FIELD_BYTES * len(plan.arguments)
         if not launches or self.array.size < table_end:
             return error
         arguments = self.array[CONTEXT_BYTES:table_end].view(np.int64)

@@ -44,7 +44,7 @@ def summarize(events: Sequence[Event], peak: float) -> dict[str, Any]:
         if event.kind == "run":  # It is recorded when it ends.
             runs.append(event.duration)
         else:
-            key = event.kind, event.title, event.origins, event.step
+            key = event.kind, event.title, event.origins, event.command
             durations[key][len(runs)] += event.duration
             operations[key] += event.operations
     seconds = {key: statistics.median(each.values()) / 1e9 for key, each in durations.items()}

@@ -34,7 +34,7 @@ class Loops:
     @property
     def is_contiguous(self) -> bool:
         """Whether every access takes neighbours for its lanes, or one element for all."""
-        accesses = (expr for expr in self.nest.terms if isinstance(expr, Access))
+        accesses = (expr for expr in self.nest.exprs if isinstance(expr, Access))
         axis = self.vector_axis
         return axis is not None and all(self.nest.stride(a, axis) in (0, 1) for a in accesses)
 
@@ -105,6 +105,6 @@ class Loops:
             return
         axis, *inner = axes
         start, count = (spans or {}).get(axis, (0, extent(axis)))
-        peel = len(self.nest.terms) <= _MAX_PEELED_EXPRS and not self.is_contiguous
+        peel = len(self.nest.exprs) <= _MAX_PEELED_EXPRS and not self.is_contiguous
         for chunk in vector_chunks(emitter.builder, count, self.lanes_along(axis), peel=peel):
             yield from self.in_order(emitter.along(axis, chunk, start), inner, spans)

@@ -72,7 +72,7 @@ CPU_RULES = RuleSet(
     integers.convolve_bytes,
     quantized_rules.pack_quantized_weights,
     operands.tile_attention,
-    elementwise_kernel.pad_short_runs_together,
+    elementwise_kernel.pad_short_axes_together,
     partial.reduce_in_parts,
     strided_norms.normalize_in_passes,
     traversal.lay_out_trees,

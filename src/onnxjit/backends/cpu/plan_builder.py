@@ -107,7 +107,7 @@ class CpuPlanBuilder(PlanBuilder[list[_CompiledPhase], Plan]):
             self._batch_size = batch_split.independent_batch_size(self.region)
         if self._batch_size:
             split = abi.SplitFields(int(ArgumentSlot.MICRO_BATCHES))
-            plan.steps.append(Control(Opcode.SPLIT, split))
+            plan.commands.append(Control(Opcode.SPLIT, split))
 
     def _slot_for_unplaced(self) -> int:
         """A null address is harmless for a buffer without elements."""
@@ -116,7 +116,7 @@ class CpuPlanBuilder(PlanBuilder[list[_CompiledPhase], Plan]):
     @contextmanager
     def _loop(self, loop: Loop) -> Iterator[None]:
         """The commands are RESET or SHARE, TEST, the body, a SWAP for each state, and REPEAT."""
-        commands, table = self._plan.steps, self._table
+        commands, table = self._plan.commands, self._table
         counter = table.add_counter(loop.tag.counter)
         start, test = len(commands), len(commands) + 1
         # The second keeps a place for the TEST, whose jump target is known only after the body.
@@ -186,7 +186,7 @@ class CpuPlanBuilder(PlanBuilder[list[_CompiledPhase], Plan]):
                 kernel.failures,
                 kernel.title,
             )
-            self._plan.steps.append(launch)
+            self._plan.commands.append(launch)
             self._work += phase.work + self._launch_work
 
     def _finish(self, constants: Mapping[int, Tensor]) -> Plan:
@@ -204,8 +204,8 @@ class CpuPlanBuilder(PlanBuilder[list[_CompiledPhase], Plan]):
         module = table.size_function_module(region.guards, self._target)
         sizes = assemble(module, "plan", self._dump, [SIZE_FUNCTION])
         plan.objects = [*self._objects, sizes.code]
-        [plan.sizes_function] = sizes.names
-        plan.frame = table.slots
+        [plan.size_function] = sizes.names
+        plan.arguments = table.slots
         self._sources.update(zip(sizes.names, sizes.sources, strict=True))
         self._dump.write_plan(region, lambda: plan_lines(plan, self._sources))
         return plan

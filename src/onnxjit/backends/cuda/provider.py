@@ -32,7 +32,7 @@ class CudaProvider(DeviceProvider):
         self._stream = Stream(driver.device(options.device_id), options)
         self._compiler = Compiler(self._stream, optimize=optimize, deterministic=deterministic)
 
-    def gap(self, tensor: Tensor) -> str | None:
+    def unsupported_reason(self, tensor: Tensor) -> str | None:
         reason = unsupported_reason(tensor)
         if reason and self._strict:
             raise Fail(f"{self._strict} is set, and {CUDA} cannot run this node: {reason}")

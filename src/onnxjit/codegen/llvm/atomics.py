@@ -20,7 +20,7 @@ def load(pointer: Pointer) -> Value:
 def store(pointer: Pointer, number: Number) -> None:
     builder = pointer.raw.builder
     value = builder.value(number).llvm
-    llvmlite_private.store_atomic(builder.code, value, pointer.raw.llvm, "release", 8)
+    llvmlite_private.store_atomic(builder.ir_builder, value, pointer.raw.llvm, "release", 8)
 
 
 def fetch_add(pointer: Pointer, number: Number) -> Value:

@@ -47,7 +47,7 @@ class Module:
 
 @dataclass
 class _Scope:
-    code: Any  # An IRBuilder at the end of the scope's open block.
+    ir_builder: Any  # An IRBuilder at the end of the scope's open block.
     min_depth: int  # No computation is hoisted to a scope above this depth.
     keys: list[Hashable] = field(default_factory=list)
 
@@ -69,7 +69,7 @@ class Variable:
     def set(self, number: Number) -> None:
         value = self._builder.value(number, self.dtype).splat(self.lanes)
         assert (value.dtype, value.lanes) == (self.dtype, self.lanes)
-        self._builder.code.store(value.llvm, self._storage)
+        self._builder.ir_builder.store(value.llvm, self._storage)
 
 
 class Builder:
@@ -105,12 +105,12 @@ class Builder:
 
     def __exit__(self, *_: object) -> None:
         self._prologue.branch(self.function.blocks[1])
-        if not self.code.block.is_terminated:
+        if not self.ir_builder.block.is_terminated:
             self.ret(0)
 
     @property
-    def code(self) -> Any:
-        return self._scopes[-1].code
+    def ir_builder(self) -> Any:
+        return self._scopes[-1].ir_builder
 
     def align_spills(self) -> None:
         """Keep spilled vectors from straddling cache lines. It costs an address register."""
@@ -136,13 +136,13 @@ class Builder:
                 self._scopes[-1].min_depth, *(operand.scope_depth for operand in operands)
             )
             scope = self._scopes[scope_depth]
-            self._values[key] = Value(self, make(scope.code), dtype, lanes, scope_depth)
+            self._values[key] = Value(self, make(scope.ir_builder), dtype, lanes, scope_depth)
             scope.keys.append(key)
         return self._values[key]
 
     def effect(self, dtype: DType, lanes: int, make: Callable[[Any], Any]) -> Value:
         """Have `make(IRBuilder)` compute something exactly here."""
-        return Value(self, make(self.code), dtype, lanes, len(self._scopes) - 1)
+        return Value(self, make(self.ir_builder), dtype, lanes, len(self._scopes) - 1)
 
     def constant(self, number: float, dtype: DType = INT64, lanes: int = 1) -> Value:
         """For a type without arithmetic, `number` is the bit pattern."""
@@ -351,8 +351,8 @@ class Builder:
             del self._values[key]
 
     def _continue_at(self, block: Any) -> None:
-        if not self.code.block.is_terminated:
-            self.code.branch(block)
+        if not self.ir_builder.block.is_terminated:
+            self.ir_builder.branch(block)
 
     @contextmanager
     def if_then(self, condition: Value) -> Iterator[None]:
@@ -361,8 +361,8 @@ class Builder:
         with self._scope(body, is_loop=False):
             yield
             self._continue_at(after)
-        self.code.cbranch(condition.llvm, body, after)
-        self.code.position_at_end(after)
+        self.ir_builder.cbranch(condition.llvm, body, after)
+        self.ir_builder.position_at_end(after)
 
     @contextmanager
     def loop(
@@ -375,11 +375,11 @@ class Builder:
             counter = self.effect(INT64, 1, lambda ir_builder: ir_builder.phi(llvm_type(INT64)))
             yield counter
             following = counter + stride
-            self.code.cbranch((following < end).llvm, body, after)
-            counter.llvm.add_incoming(following.llvm, self.code.block)
-        counter.llvm.add_incoming(first.llvm, self.code.block)
-        self.code.cbranch((self.constant(1, BOOL) if runs else first < end).llvm, body, after)
-        self.code.position_at_end(after)
+            self.ir_builder.cbranch((following < end).llvm, body, after)
+            counter.llvm.add_incoming(following.llvm, self.ir_builder.block)
+        counter.llvm.add_incoming(first.llvm, self.ir_builder.block)
+        self.ir_builder.cbranch((self.constant(1, BOOL) if runs else first < end).llvm, body, after)
+        self.ir_builder.position_at_end(after)
 
     @contextmanager
     def repeat(self, count: Dim) -> Iterator[Dim]:
@@ -405,21 +405,21 @@ class Builder:
 
         def stop_if(condition: Value) -> None:
             rest = self.function.append_basic_block()
-            self.code.cbranch(condition.llvm, after, rest)
-            self.code.position_at_end(rest)
+            self.ir_builder.cbranch(condition.llvm, after, rest)
+            self.ir_builder.position_at_end(rest)
 
         with self._scope(body, is_loop=True):
             yield stop_if
             self._continue_at(body)
-        self.code.branch(body)
-        self.code.position_at_end(after)
+        self.ir_builder.branch(body)
+        self.ir_builder.position_at_end(after)
 
     def ret(self, result: Number = 0) -> None:
         """Return from the function."""
         if self._result is None:
-            self.code.ret_void()
+            self.ir_builder.ret_void()
         else:
-            self.code.ret(self.value(result, self._result).llvm)
+            self.ir_builder.ret(self.value(result, self._result).llvm)
 
 
 def _variability(value: Value) -> tuple[bool, int]:

@@ -377,7 +377,7 @@ class Pointer:
         builder, raw = self.raw.builder, self.raw
         value = value.convert(self._stored).splat(raw.lanes)
         if raw.lanes == 1 and mask is None:
-            builder.code.store(value.llvm, raw.llvm, align=self._alignment.literal)
+            builder.ir_builder.store(value.llvm, raw.llvm, align=self._alignment.literal)
             return
         assert value.lanes > 1, "guard a scalar store with `if_then`"
         mask = self._mask(mask, value.lanes)
@@ -387,7 +387,7 @@ class Pointer:
             mask &= builder.hidden(1).not_equals(0)
         operands = (value, raw, self._alignment, mask)
         name = self._intrinsic("store", "scatter", value.lanes)
-        builder.emit_call(builder.code, name, ir.VoidType(), operands)
+        builder.emit_call(builder.ir_builder, name, ir.VoidType(), operands)
 
     def prefetch(self, locality: int = 3) -> None:
         """Prefetch the cache line: `locality` 3 is the nearest cache. Any address is safe."""

@@ -136,7 +136,7 @@ class ExprEmitter:
         self._values[expr] = value
 
     def write(self, result: Result, given: Value | None = None) -> None:
-        self.store(result.place, self.value(result.value, given))
+        self.store(result.destination, self.value(result.value, given))
 
     def store(self, access: Access, value: Value) -> None:
         pointer, stride = self._locate(access, shuffles=self.builder.target.has_masks)

@@ -136,7 +136,7 @@ class Result:
     """What a kernel writes for one element of its anchor, and where."""
 
     value: Expr
-    place: Access
+    destination: Access
 
 
 class ExprBuilder:
@@ -154,8 +154,8 @@ class ExprBuilder:
         kernel = self.kernel
         for view in reversed(kernel.path):
             index = views.target_index(view, index)
-        place = Access(kernel.value.dtype, TARGET, kernel.target_offset(index))
-        return Result(self.read(kernel.value, index), place)
+        destination = Access(kernel.value.dtype, TARGET, kernel.target_offset(index))
+        return Result(self.read(kernel.value, index), destination)
 
     def read(self, tensor: Tensor, index: Sequence[Dim], conditions: Conditions = ()) -> Expr:
         key = (tensor, tuple(index), conditions)

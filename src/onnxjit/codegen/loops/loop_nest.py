@@ -37,10 +37,10 @@ class LoopNest:
     def __init__(
         self, roots: Sequence[Expr], groups: Sequence[tuple[Sequence[Symbol], Dim]]
     ) -> None:
-        self.terms = expressions.walk(roots)
+        self.exprs = expressions.walk(roots)
         self.groups = [list(axes) for axes, _ in groups]
         self.index: dict[Symbol, Dim] = {axis: axis.dim for axes in self.groups for axis in axes}
-        self._indices = list(dict.fromkeys(i for expr in self.terms for i in expr.indices))
+        self._indices = list(dict.fromkeys(i for expr in self.exprs for i in expr.indices))
         self._originals = self._indices
         self._numbers = itertools.count()
         for axes, (_, leading) in zip(self.groups, groups, strict=True):
@@ -119,13 +119,13 @@ class LoopNest:
         """A rough count of the instructions for one element."""
         return sum(
             _CYCLES.get(expr.op.name, 1)
-            for expr in self.terms
+            for expr in self.exprs
             if isinstance(expr, expressions.Operation)
         )
 
     def lanes(self, axis: Symbol, vector_bytes: int) -> int:
         """Fill a register with the widest elements, but no fewer than it has of 32 bits."""
-        widest = max(expr.dtype.itemsize for expr in self.terms)
+        widest = max(expr.dtype.itemsize for expr in self.exprs)
         if widest > 8:
             return 1
         lanes, size = vector_bytes // min(widest, 4), extent(axis)
@@ -133,7 +133,7 @@ class LoopNest:
 
     def cost(self, axis: Symbol | None, vector_bytes: int) -> float:
         """Cycles for each element, roughly, if the lanes run along `axis`."""
-        accesses = [expr for expr in self.terms if isinstance(expr, Access)]
+        accesses = [expr for expr in self.exprs if isinstance(expr, Access)]
         if axis is None:
             return self.operations + len(accesses)
         lanes, size = self.lanes(axis, vector_bytes), max(1, typical(extent(axis)))

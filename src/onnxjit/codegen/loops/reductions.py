@@ -39,7 +39,7 @@ class Reducer(Protocol):
     def elements(self, reduction: ExprEmitter) -> Iterator[ExprEmitter]:
         """Loop over the elements of one reduction."""
 
-    def result_position(self, reduction: ExprEmitter) -> ExprEmitter:
+    def result_emitter(self, reduction: ExprEmitter) -> ExprEmitter:
         """The emitter that writes the one result of a reduction."""
 
     def fold(
@@ -79,7 +79,7 @@ def _reduce(reducer: Reducer, anchor: Tensor, element: Expr, result: Result) -> 
         reduced = reducer.fold(
             reduction, anchor.attrs["combine"], anchor.dtype, lambda at: at.value(element)
         )
-        reducer.result_position(reduction).write(result, reduced)
+        reducer.result_emitter(reduction).write(result, reduced)
 
 
 def _softmax(reducer: Reducer, anchor: Tensor, element: Expr, result: Result) -> None:

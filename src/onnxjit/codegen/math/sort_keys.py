@@ -48,4 +48,4 @@ def find_extreme(
             return value.not_equals(value).select(number | sign, if_number)
 
         found = (reducer.fold(reduction, "minimum", index_type, mark) & index_type.highest) ^ flip
-        reducer.result_position(reduction).write(result, found.convert(INT64))
+        reducer.result_emitter(reduction).write(result, found.convert(INT64))

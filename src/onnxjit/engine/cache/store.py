@@ -99,7 +99,7 @@ class Cache:
             _remove(each.folder)
 
 
-class Entry:
+class CacheEntry:
     """The records of one key. What it has opened stays readable, whatever is deleted later."""
 
     def __init__(self, cache: Cache, identity: str) -> None:

@@ -78,7 +78,7 @@ def list_tensors(proto: onnx.ModelProto) -> dict[str, str]:
 
 def find_refusals(model: Model) -> Counter[tuple[str, str]]:
     """Count the nodes that are refused, by operator and reason. A load stops at the first one."""
-    from onnxjit.frontend.program.builder import flatten
+    from onnxjit.frontend.program.builder import build_program
 
     def untyped(names: tuple[str, ...]) -> list[ValueInfo]:
         return [ValueInfo(name, ValueType("unknown")) for name in dict.fromkeys(names) if name]
@@ -91,7 +91,7 @@ def find_refusals(model: Model) -> Counter[tuple[str, str]]:
             continue
         alone = Graph([node], untyped(node.inputs), untyped(node.outputs), {})
         try:
-            flatten(dataclasses.replace(model, graph=alone))
+            build_program(dataclasses.replace(model, graph=alone))
         except OnnxJitError as error:
             refusals[_full_name(node), error.detail.removeprefix(f"{node}: ")] += 1
     return refusals

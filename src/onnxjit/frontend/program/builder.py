@@ -33,7 +33,7 @@ from onnxjit.ir.tensor import topological
 _OptionalSlots = Sequence[int | None]
 
 
-def flatten(
+def build_program(
     model: Model, extensions: Extensions | None = None, config: Mapping[str, str] | None = None
 ) -> Program:
     builder = ProgramBuilder(LocalFunctions(model, config or {}), extensions or Extensions())
@@ -52,7 +52,7 @@ def flatten(
         taken.add(slot)
         program.outputs.append((value, slot))
     program.inputs = list(zip(fed, inputs, strict=True))
-    program.steps = [*builder.finish(slot for _, slot in program.outputs).instructions]
+    program.instructions = [*builder.finish(slot for _, slot in program.outputs).instructions]
     return program
 
 

@@ -92,7 +92,7 @@ def assignments(instruction: Instruction, results: Sequence[Tensor | None]) -> d
 
 @dataclass(eq=False)
 class Program:
-    steps: list[Instruction] = field(default_factory=list)
+    instructions: list[Instruction] = field(default_factory=list)
     inputs: list[tuple[ValueInfo, int]] = field(default_factory=list)
     # Each output has a slot of its own, which an instruction assigns.
     outputs: list[tuple[ValueInfo, int]] = field(default_factory=list)
@@ -106,17 +106,17 @@ class Program:
     @cached_property
     def _last_reads(self) -> dict[int | None, int]:
         """For each slot, the last `pc` at which it is needed."""
-        numbered = list(enumerate(self.steps))
+        numbered = list(enumerate(self.instructions))
         last = {slot: pc for pc, each in numbered for slot in each.inputs}
         first_write = {slot: pc for pc, each in reversed(numbered) for slot in each.outputs}
         for end, instruction in numbered:
             if isinstance(instruction, Jump) and instruction.distance < 0:
                 # What a loop reads from before its start is needed by its next iteration too.
                 start = end + instruction.distance
-                for slot in {slot for each in self.steps[start:end] for slot in each.inputs}:
+                for slot in {slot for each in self.instructions[start:end] for slot in each.inputs}:
                     if first_write.get(slot, -1) < start:
                         last[slot] = max(last[slot], end)
-        return {**last, **{slot: len(self.steps) for _, slot in self.outputs}}
+        return {**last, **{slot: len(self.instructions) for _, slot in self.outputs}}
 
     def is_live(self, slot: int, pc: int) -> bool:
         """Whether an instruction from `pc` on, or the caller, may read `slot`."""
@@ -124,8 +124,8 @@ class Program:
 
     def destination(self, pc: int) -> int:
         """The first instruction from `pc` on that is not an unconditional jump."""
-        while pc < len(self.steps):
-            instruction = self.steps[pc]
+        while pc < len(self.instructions):
+            instruction = self.instructions[pc]
             if not isinstance(instruction, Jump) or instruction.inputs:
                 break
             pc += instruction.distance
@@ -133,8 +133,8 @@ class Program:
 
     def inputs_behind(self, pc: int) -> list[int]:
         """The slots of the model's inputs that the instruction at `pc` depends on."""
-        needed = set(self.steps[pc].inputs)
-        for instruction in reversed(self.steps[:pc]):
+        needed = set(self.instructions[pc].inputs)
+        for instruction in reversed(self.instructions[:pc]):
             if not needed.isdisjoint(set(instruction.outputs) - {None}):
                 needed.update(instruction.inputs)
         return [slot for _, slot in self.inputs if slot in needed]

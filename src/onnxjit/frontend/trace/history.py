@@ -72,7 +72,7 @@ class History:
         if generalizes and not (self._pc in self._generalized or self.is_settled):
             self._generalized.add(self._pc)
             self.is_outdated = True
-        generalizes |= reach is Reach.STEP and self._pc in self._generalized
+        generalizes |= reach is Reach.INSTRUCTION and self._pc in self._generalized
         generalizes |= reach is Reach.REGION and bool(self._generalized)
         self.note_premise(generalizes or (answer,))
         return not generalizes

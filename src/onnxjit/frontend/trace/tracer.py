@@ -44,7 +44,7 @@ class Trace:
     region: Region
     inputs: list[int]
     outputs: list[int]
-    following: int  # The `pc` of the instruction that runs next.
+    next_pc: int  # The `pc` of the instruction that runs next.
     provider: Provider | None
     shape_hints: dict[int, ShapeHint]  # What was learnt about the inputs and outputs.
     answers: dict[Question, str]
@@ -62,7 +62,7 @@ def trace(program: Program, request: CompileRequest) -> Trace | NeedsHost:
     history = History(request)
     while not history.is_settled:
         tracer = Tracer(program, request, history)
-        next_pc = tracer.run(len(program.steps))
+        next_pc = tracer.run(len(program.instructions))
         history.is_settled = not history.is_outdated
     if not tracer.computes:
         return NeedsHost(is_general=tracer.needs_host_at_any_size)
@@ -124,7 +124,7 @@ class Tracer:
                 del self.nodes[node_count:]  # Those of a loop that could not be traced whole.
                 after = self._count_assumptions()
                 self.has_needless_guards = before != after
-                if not isinstance(self.program.steps[pc], LoopStart):
+                if not isinstance(self.program.instructions[pc], LoopStart):
                     self.needs_host_at_any_size = before.guards == after.guards
                 break
             except OnnxJitError as error:
@@ -143,7 +143,7 @@ class Tracer:
         return _AssumptionCounts(len(guards), reads, len(self.inputs))
 
     def _trace_instruction(self, pc: int) -> int:
-        instruction = self.program.steps[pc]
+        instruction = self.program.instructions[pc]
         if isinstance(instruction, Jump) and not instruction.inputs:
             return pc + instruction.distance
         self.history.enter(pc, may_generalize=not isinstance(instruction, Jump))
@@ -203,7 +203,7 @@ class Tracer:
         accepted = self._on_device
         made = [x for x in topological(results, accepted.__contains__) if x not in accepted]
         with error_context(instruction.origin):
-            reason = next(filter(None, map(device.gap, made)), None)
+            reason = next(filter(None, map(device.unsupported_reason, made)), None)
         if not reason:
             accepted.update(made)
         else:
@@ -234,7 +234,7 @@ class Tracer:
             if body.condition is not None:
                 next_state.append(self.read(body.condition).reshape(()))
             made = Iteration(next_state, [self.read(slot) for slot in body.stacked])
-            instructions = self.program.steps[first : first + body.length]
+            instructions = self.program.instructions[first : first + body.length]
             slots = {slot for each in instructions for slot in each.inputs if slot is not None}
             given = {outer[slot] for slot in slots if slot in outer}
             hoisted_checks.extend(invariant_checks(made, [number, *state], given))
@@ -268,7 +268,7 @@ class Tracer:
             return ""
         operands = [
             self.read(slot)
-            for slot in self.program.steps[pc].inputs
+            for slot in self.program.instructions[pc].inputs
             if slot is not None and (slot in self.assigned or slot in self.inputs)
         ]
         symbols = {s for x in operands for size in x.shape for s in dims.symbols(size)}
@@ -287,7 +287,7 @@ class Tracer:
         next_pc = self.program.destination(next_pc)
         live = {s: x for s, x in self.assigned.items() if self.program.is_live(s, next_pc)}
         shape_hints = {slot: each.shape_hint for slot, each in self.inputs.items()}
-        if next_pc == len(self.program.steps):
+        if next_pc == len(self.program.instructions):
             live = {slot: live[slot] for _, slot in self.program.outputs if slot in live}
         else:
             for slot, tensor in live.items():

@@ -176,11 +176,11 @@ def integer_convolution(
 # Weights that are quantized in blocks along K
 
 # Activations are quantized in groups of at most this many, each with a scale of its own.
-ROUNDED_RUN = 32
+ACTIVATION_GROUP_SIZE = 32
 # A group's range, zero included, is this many times its scale. For most groups that is finer than
 # 255 intervals around zero, and it leaves room in a byte to add a weight of four bits.
-ROUNDED_STEPS = 240
-MIN_STEP = 1e-32
+ACTIVATION_LEVELS = 240
+MIN_ACTIVATION_SCALE = 1e-32
 
 
 def _quantize_groups(x: Tensor, group_size: Dim) -> Tensor:
@@ -188,8 +188,10 @@ def _quantize_groups(x: Tensor, group_size: Dim) -> Tensor:
     groups = x.reshape((x.shape[0], x.shape[1] // group_size, group_size))
     below = elementwise.maximum((-groups).max(-1, keepdims=True), 0)
     above = elementwise.maximum(groups.max(-1, keepdims=True), 0)
-    scale = elementwise.maximum(below / ROUNDED_STEPS + above / ROUNDED_STEPS, MIN_STEP)
-    highest = ROUNDED_STEPS - elementwise.round_even(below / scale)
+    scale = elementwise.maximum(
+        below / ACTIVATION_LEVELS + above / ACTIVATION_LEVELS, MIN_ACTIVATION_SCALE
+    )
+    highest = ACTIVATION_LEVELS - elementwise.round_even(below / scale)
     quantized = elementwise.minimum(elementwise.round_even(groups / scale), highest)
     return (quantized * scale).reshape(x.shape)
 
@@ -200,7 +202,7 @@ def _expand_block_matmul(tensor: Tensor) -> Tensor:
     n, blocks, block = values.shape
     weights = dequantize(values, scales.unsqueeze(2), zero_points.unsqueeze(2))
     if tensor.attrs["int8"]:
-        a = _quantize_groups(a, min(block, ROUNDED_RUN))
+        a = _quantize_groups(a, min(block, ACTIVATION_GROUP_SIZE))
     return a @ weights.reshape((n, blocks * block)).transposed
 
 

@@ -215,7 +215,9 @@ def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
 def _may_be_either(size: Dim, target: Dim, axis: int) -> bool:
     """Whether `size` has been stretched in some calls and not in others."""
     stretched = None if hint(target) == 1 else hint(size) == 1
-    return not dims.specializes(size, stretched, dims.Reach.STEP, f"stretches {size} at {axis}")
+    return not dims.specializes(
+        size, stretched, dims.Reach.INSTRUCTION, f"stretches {size} at {axis}"
+    )
 
 
 def _fits(size: Dim, target: Dim) -> bool:

@@ -37,7 +37,7 @@ class Batching:
     _names: tuple[str, ...] = field(default=(), repr=False)  # Of those inputs.
 
     @property
-    def rows_are_independent(self) -> bool:
+    def samples_are_independent(self) -> bool:
         return self.refusal is None
 
     def admits(self, shapes: Shapes) -> bool:
@@ -109,7 +109,7 @@ def _trace(program: Program) -> tracer.Trace:
         )
         specs[slot] = TensorSpec(dtype, tuple(map(_size_to_trace_with, pattern)))
         hints[slot] = ShapeHint(pattern)
-    if not program.steps:
+    if not program.instructions:
         raise _Refused("the model computes nothing")
     try:
         trace = tracer.trace(program, CompileRequest(0, specs, hints, is_guess=True))
@@ -117,8 +117,8 @@ def _trace(program: Program) -> tracer.Trace:
         raise _Refused("shapes or branches depend on the values of an input") from None
     except OnnxJitError as error:
         raise _Refused(f"the model fails for a batch of {_BATCH_SIZE}: {error.detail}") from None
-    if isinstance(trace, NeedsHost) or trace.following != len(program.steps):
-        instruction = program.steps[0 if isinstance(trace, NeedsHost) else trace.following]
+    if isinstance(trace, NeedsHost) or trace.next_pc != len(program.instructions):
+        instruction = program.instructions[0 if isinstance(trace, NeedsHost) else trace.next_pc]
         origin = instruction.origin or "a step"
         raise _Refused(f"{origin} runs in Python, or needs values to find shapes")
     return trace

@@ -96,7 +96,7 @@ class ServedModel:
         timer = threading.Timer(_WARM_SECONDS, setattr, (options, "terminate", True))
         timer.start()
         try:
-            for samples in (1, 2) if self.batching.rows_are_independent else (1,):
+            for samples in (1, 2) if self.batching.samples_are_independent else (1,):
                 feed = {x.name: _zeros(x.value_type, samples) for x in self.session.get_inputs()}
                 if all(array is not None for array in feed.values()):
                     with contextlib.suppress(OnnxJitError, MemoryError):

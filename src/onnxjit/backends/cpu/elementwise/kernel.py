@@ -22,7 +22,7 @@ from onnxjit.passes.rewrite.engine import Outcome, rule
 
 
 @rule(views.PAD)
-def pad_short_runs_together(tensor: Tensor, context: LoweringContext) -> Outcome:
+def pad_short_axes_together(tensor: Tensor, context: LoweringContext) -> Outcome:
     """Join short axes, such as colours, to the padded one before them, to fill the vectors."""
     x, filler = tensor.inputs
     axis = max(a for a in range(x.rank) if x.shape[a] != tensor.shape[a])
@@ -45,13 +45,15 @@ def write_loops(writer: KernelWriter) -> None:
 
 def write_elements(writer: KernelWriter, index: Sequence[Dim], result: Result) -> None:
     """Add a phase that writes `result` at every value of a `fresh_index`."""
-    nest = LoopNest([result.value, result.place], [(symbols_of(index), result.place.offset)])
+    nest = LoopNest(
+        [result.value, result.destination], [(symbols_of(index), result.destination.offset)]
+    )
     [axes] = nest.groups
     for axis in axes[:-1]:
         side = min(typical(extent(axis)), typical(extent(axes[-1])))
         if side < writer.target.tuning.loops.min_square:
             continue
-        if reads := _transposed_reads(nest, result.place, axis, axes[-1]):
+        if reads := _transposed_reads(nest, result.destination, axis, axes[-1]):
             _Tiles(writer, nest, axis, reads).emit(result)
             return
     loops = Loops(nest, writer.target.vector_bytes)
@@ -68,7 +70,7 @@ def _transposed_reads(
         return []
     return [
         expr
-        for expr in nest.terms
+        for expr in nest.exprs
         if isinstance(expr, Access)
         and not expr.conditions
         and expr.dtype.itemsize <= 8
@@ -108,8 +110,8 @@ class _Tiles:
             corner = ExprEmitter(phase, {a: numbers[a] * block for a, block in self.blocks.items()})
             height, width = (self._length(corner, axis) for axis in (self.rows, self.columns))
             if [result.value] == self.reads:
-                destination = self.loops.locate(corner).pointer(result.place)
-                pitch = self._stride(result.place, self.rows)
+                destination = self.loops.locate(corner).pointer(result.destination)
+                pitch = self._stride(result.destination, self.rows)
                 self._transpose(self.reads[0], corner, destination, pitch, height, width)
             else:
                 self._compute(result, corner, height, width)

@@ -20,7 +20,7 @@ from onnxjit.ir.primitives.scatters import SCATTER
 def write_scatter(writer: KernelWriter) -> None:
     x = writer.anchor.inputs[0]
     index = fresh_index(x.shape)
-    write_elements(writer, index, Result(writer.read(x, index), writer.result(index).place))
+    write_elements(writer, index, Result(writer.read(x, index), writer.result(index).destination))
     _apply_updates(writer)
 
 

@@ -19,7 +19,7 @@ from onnxjit.passes.rewrite.engine import Outcome, rule
 # A rule chooses a micro-kernel type for it, and makes a PACKED_GEMM of it.
 GEMM = Primitive("unpacked_gemm", Role.ANCHOR)
 # The same, with the operands as `MicroKernelType.pack` gives them.
-PACKED_GEMM = Primitive("product", Role.ANCHOR, in_memory=(0, 1))
+PACKED_GEMM = Primitive("gemm", Role.ANCHOR, in_memory=(0, 1))
 
 
 def gemm(left: Tensor, right: Tensor, k_rank: int = 1) -> Tensor:

@@ -12,7 +12,7 @@ def write_reduction(writer: KernelWriter) -> None:
     anchor, axes = writer.anchor, writer.anchor.attrs["axes"]
     with writer.phase() as phase:
         index, element, result = reduction_exprs(writer, axes)
-        roots = [element, result.value, result.place]
+        roots = [element, result.value, result.destination]
         reducer = ReductionLoops(phase, roots, index, axes, light=anchor.op is reductions.REDUCE)
         FORMULAS[anchor.op](reducer, anchor, element, result)
 

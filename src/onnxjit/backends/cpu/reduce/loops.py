@@ -91,7 +91,7 @@ class ReductionLoops:
         is_even = isinstance(size, int) and size % (2 * self.loops.lanes) == 0
         if not (light and self.loops.is_contiguous):
             # Two registers also split an unknown length into whole chunks and a masked rest.
-            is_small = len(self.loops.nest.terms) <= self._tuning.max_light_operations
+            is_small = len(self.loops.nest.exprs) <= self._tuning.max_light_operations
             is_split = is_small and self.loops.is_contiguous and not isinstance(size, int)
             return 2 if self.along_reduction and (is_even or is_split) else 1
         if self.along_reduction:
@@ -107,7 +107,7 @@ class ReductionLoops:
         length = self.length // extent(self._part) if self._part else self.length
         return self.loops.in_parallel(self.phase, self.kept, length * passes)
 
-    def result_position(self, reduction: ExprEmitter) -> ExprEmitter:
+    def result_emitter(self, reduction: ExprEmitter) -> ExprEmitter:
         return self.loops.locate(reduction.at(dict.fromkeys(self.combined, 0)))
 
     def elements(self, reduction: ExprEmitter) -> Iterator[ExprEmitter]:
@@ -129,7 +129,7 @@ class ReductionLoops:
     def _unrolled(self) -> list[Symbol]:
         """The short innermost axes, such as those of a pool's window."""
         axes: list[Symbol] = []
-        budget = _MAX_UNROLLED_EXPRS // len(self.loops.nest.terms)
+        budget = _MAX_UNROLLED_EXPRS // len(self.loops.nest.exprs)
         for axis in reversed(self.combined):
             size = extent(axis)
             is_taken = axis in (self.loops.vector_axis, self._shared)

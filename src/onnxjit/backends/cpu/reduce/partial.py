@@ -35,9 +35,9 @@ def write_partial_reduction(writer: KernelWriter) -> None:
     *index, part = fresh_index((*x.shape, anchor.shape[-1]))
     element = writer.read(x, index)
     result = writer.result([*(entry for a, entry in enumerate(index) if a not in axes), part])
-    [symbol], roots = dims.symbols(part), [element, result.value, result.place]
+    [symbol], roots = dims.symbols(part), [element, result.value, result.destination]
     with writer.phase() as phase:
         reducer = ReductionLoops(phase, roots, index, axes, light=True, part=symbol)
         for reduction in reducer.each():
             reduced = reducer.fold(reduction, combine, x.dtype, lambda at: at.value(element))
-            reducer.result_position(reduction).write(result, reduced)
+            reducer.result_emitter(reduction).write(result, reduced)

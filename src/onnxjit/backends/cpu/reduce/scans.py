@@ -18,7 +18,7 @@ def write_scan(writer: KernelWriter) -> None:
     index = fresh_index(anchor.shape)
     element, result = writer.read(anchor.inputs[0], index), writer.result(index)
     with writer.phase() as phase:
-        roots, axes = [element, result.value, result.place], [anchor.attrs["axis"]]
+        roots, axes = [element, result.value, result.destination], [anchor.attrs["axis"]]
         reducer = ReductionLoops(
             phase, roots, index, axes, in_order=True, in_vectors=may_regroup(anchor), light=True
         )

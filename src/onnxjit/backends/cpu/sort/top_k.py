@@ -26,7 +26,7 @@ def write_arg_reduce(writer: KernelWriter) -> None:
     position = Index(INT64, index[axis])
     with writer.phase() as phase:
         reducer = ReductionLoops(
-            phase, [element, position, result.value, result.place], index, [axis], light=True
+            phase, [element, position, result.value, result.destination], index, [axis], light=True
         )
         find_extreme(reducer, writer.anchor, element, position, result)
 

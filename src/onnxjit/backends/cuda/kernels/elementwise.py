@@ -33,7 +33,9 @@ def write_loops(writer: KernelWriter) -> None:
 
 def write_elements(writer: KernelWriter, index: Sequence[Dim], result: Result) -> None:
     """Add a phase that writes `result` at every value of a `fresh_index`."""
-    nest = LoopNest([result.value, result.place], [(symbols_of(index), result.place.offset)])
+    nest = LoopNest(
+        [result.value, result.destination], [(symbols_of(index), result.destination.offset)]
+    )
     [axes] = nest.groups
     counts = [extent(axis) for axis in axes]
     uses_vectors = (
@@ -41,7 +43,7 @@ def write_elements(writer: KernelWriter, index: Sequence[Dim], result: Result) -
         and counts[-1] % VECTOR_WIDTH == 0
         and writer.alignment == VECTOR_WIDTH
         and nest.operations <= _MAX_OPERATIONS_FOR_VECTORS
-        and _is_aligned_vector(nest, result.place, axes[-1])
+        and _is_aligned_vector(nest, result.destination, axes[-1])
     )
     if uses_vectors:
         counts[-1] //= VECTOR_WIDTH
@@ -70,7 +72,7 @@ def write_elements(writer: KernelWriter, index: Sequence[Dim], result: Result) -
 
 def _transposed_axis(nest: LoopNest, axes: Sequence[Symbol]) -> int | None:
     """An outer axis along which a read has its neighbours. A warp then covers a tile of both."""
-    for read in (expr for expr in nest.terms if isinstance(expr, Access)):
+    for read in (expr for expr in nest.exprs if isinstance(expr, Access)):
         for number, axis in enumerate(axes[:-1]):
             if likely(extent(axis)) >= _SECTOR and nest.stride(read, axis) == 1:
                 stride = nest.stride(read, axes[-1])
@@ -91,13 +93,15 @@ def _write_vector(nest: LoopNest, start: ExprEmitter, axis: Symbol, result: Resu
     lanes = [
         start.at({axis: start.index[axis] * VECTOR_WIDTH + lane}) for lane in range(VECTOR_WIDTH)
     ]
-    reads = [expr for expr in nest.terms if isinstance(expr, Access) and expr is not result.place]
+    reads = [
+        expr for expr in nest.exprs if isinstance(expr, Access) and expr is not result.destination
+    ]
     for read in reversed(reads):
         if _is_aligned_vector(nest, read, axis):
             vector = _stored(lanes[0].pointer(read)).load(VECTOR_WIDTH)
             for lane, emitter in enumerate(lanes):
                 emitter.supply(read, vector.lane(lane).convert(read.dtype))
-    target = _stored(lanes[0].pointer(result.place))
+    target = _stored(lanes[0].pointer(result.destination))
     target.store(_join([emitter.value(result.value).convert(target.dtype) for emitter in lanes]))
 
 

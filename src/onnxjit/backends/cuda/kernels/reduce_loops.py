@@ -115,7 +115,7 @@ class ReductionLoops:
     def each(self, passes: int = 1) -> Iterator[ExprEmitter]:
         yield self._reduction
 
-    def result_position(self, reduction: ExprEmitter) -> ThreadPosition:
+    def result_emitter(self, reduction: ExprEmitter) -> ThreadPosition:
         return self._position([0] * len(self._combined), self._member.equals(0))
 
     def _position(self, digits: Iterable[Dim], is_own: Value) -> ThreadPosition:

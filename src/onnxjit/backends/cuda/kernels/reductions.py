@@ -69,7 +69,7 @@ def write_reduction(writer: KernelWriter) -> None:
     anchor, axes = writer.anchor, writer.anchor.attrs["axes"]
     index, element, result = reduction_exprs(writer, axes)
     with writer.phase() as phase:
-        loops = ReductionLoops(phase, [element, result.value, result.place], index, axes)
+        loops = ReductionLoops(phase, [element, result.value, result.destination], index, axes)
         FORMULAS[anchor.op](loops, anchor, element, result)
 
 
@@ -78,7 +78,7 @@ def write_scan(writer: KernelWriter) -> None:
     anchor, axes = writer.anchor, [writer.anchor.attrs["axis"]]
     combine, identity = SCANS[anchor.attrs["combine"]]
     index, element, result = reduction_exprs(writer, axes)
-    roots = [element, result.value, result.place]
+    roots = [element, result.value, result.destination]
     with writer.phase() as phase:
         loops = ReductionLoops(
             phase, roots, index, axes, in_order=True, alone=not may_regroup(anchor)
@@ -102,7 +102,7 @@ def write_arg_reduce(writer: KernelWriter) -> None:
     index, element, result = reduction_exprs(writer, axes)
     axis_index = Index(INT64, index[axes[0]])
     with writer.phase() as phase:
-        roots = [element, axis_index, result.value, result.place]
+        roots = [element, axis_index, result.value, result.destination]
         loops = ReductionLoops(phase, roots, index, axes)
         find_extreme(loops, writer.anchor, element, axis_index, result)
 
@@ -119,7 +119,7 @@ def write_top_k(writer: KernelWriter) -> None:
     with writer.phase() as phase:
         [rank] = fresh_index([count], "rank")
         result = writer.result((*index[:axis], rank, *index[axis + 1 :]))
-        roots = [element, axis_index, result.value, result.place]
+        roots = [element, axis_index, result.value, result.destination]
         loops = ReductionLoops(phase, roots, index, [axis])
         reduction = next(loops.each())
         chosen_key, chosen = phase.variable(key_type.highest, key_type), phase.variable(-1, counter)
@@ -146,6 +146,6 @@ def write_top_k(writer: KernelWriter) -> None:
             found = loops.fold(reduction, "minimum", counter, candidate_index)
             chosen_key.set(best)
             chosen.set(found)
-            position = loops.result_position(reduction)
+            position = loops.result_emitter(reduction)
             position.index.update(dict.fromkeys(dims.symbols(rank), number))
             position.write(result, found.convert(INT64))

@@ -90,7 +90,7 @@ def write_scatter(writer: KernelWriter) -> None:
     anchor = writer.anchor
     x, updates = anchor.inputs[:2]
     index = fresh_index(x.shape)
-    write_elements(writer, index, Result(writer.read(x, index), writer.result(index).place))
+    write_elements(writer, index, Result(writer.read(x, index), writer.result(index).destination))
 
     index, combine = fresh_index(updates.shape), anchor.attrs["combine"]
     update, target, place = writer.scattered(anchor, index)
@@ -125,13 +125,13 @@ def _join_atomically(pointer: Pointer, value: Value, combine: str) -> None:
     phase, address = value.builder, pointer.raw.llvm
     if not value.dtype.is_float:
         operation = _ATOMICS[combine][value.dtype.is_signed]
-        phase.code.atomic_rmw(operation, address, value.llvm, "monotonic")
+        phase.ir_builder.atomic_rmw(operation, address, value.llvm, "monotonic")
         return
     # The GPU's own atomic addition flushes subnormal numbers, and it has no float extremes.
     expected = phase.variable(value.like(0).as_bits())
     with phase.while_true() as stop_if:
         old = expected.get()
         new = elementwise.OPERATIONS[combine](old.bitcast(value.dtype), value).as_bits()
-        outcome = phase.code.cmpxchg(address, old.llvm, new.llvm, "monotonic")
+        outcome = phase.ir_builder.cmpxchg(address, old.llvm, new.llvm, "monotonic")
         expected.set(phase.effect(old.dtype, 1, lambda builder: builder.extract_value(outcome, 0)))
         stop_if(phase.effect(BOOL, 1, lambda builder: builder.extract_value(outcome, 1)))

@@ -110,7 +110,7 @@ class WindowGeometry:
                 continue
             # As in ONNX's shape inference, a pool whose input is a little short has one window.
             missing = span - size - sum(widths[-1])
-            rounds_up = 1 if ceil_mode else dims.indicator(missing - 1, dims.Reach.STEP)
+            rounds_up = 1 if ceil_mode else dims.indicator(missing - 1, dims.Reach.INSTRUCTION)
             overhang.append(rounds_up * _overhang(size, span, stride, *widths[-1]))
         return WindowGeometry(tuple(kernel), strides, dilations, tuple(widths), tuple(overhang))
 

@@ -20,7 +20,7 @@ from onnxjit.codegen.loops.emitter import ExprEmitter, VectorChunk
 from onnxjit.ir import Tensor, dims
 from onnxjit.ir.dims import Symbol
 from onnxjit.ir.indexing import fresh_index
-from onnxjit.ir.primitives.quantized import MIN_STEP, ROUNDED_STEPS
+from onnxjit.ir.primitives.quantized import ACTIVATION_LEVELS, MIN_ACTIVATION_SCALE
 from onnxjit.ir.tensor import Primitive, Role, node
 
 # Adding this rounds a small float, and leaves the integer in the low bits. The other way round, an
@@ -73,7 +73,7 @@ def write_quantized_activations(writer: KernelWriter) -> None:
     row, group = fresh_index(x.shape[:2])
     k = Symbol("k", extent=group_size)
     element = writer.read(x, (row, group, k.dim))
-    destination = writer.result((group, row, 0)).place
+    destination = writer.result((group, row, 0)).destination
     quantizer = writer.use(writer.anchor.attrs["quantizer"])
     with writer.phase() as phase, phase.tasks(dims.ceildiv(count, lanes), x.size // 2) as task:
         values = phase.stack(FLOAT32, lanes * group_size)
@@ -131,10 +131,10 @@ class _Quantizer:
         # As unsigned integers, negative floats are above the others, and grow with their size.
         lowest = _largest([x.bitcast(UINT32) for x in values]).max(1 << 31)
         below = -lowest.bitcast(FLOAT32)
-        scale = (below / ROUNDED_STEPS + above / ROUNDED_STEPS).max(MIN_STEP)
+        scale = (below / ACTIVATION_LEVELS + above / ACTIVATION_LEVELS).max(MIN_ACTIVATION_SCALE)
         inverse = 1 / scale
         rounded_zero = below.fma(inverse, ROUNDER)
-        rounded = [x.fma(inverse, rounded_zero).min(ROUNDER + ROUNDED_STEPS) for x in values]
+        rounded = [x.fma(inverse, rounded_zero).min(ROUNDER + ACTIVATION_LEVELS) for x in values]
         # They go in the order in which masks take the weights out of a word.
         planes = 8 // self.bits
         words = [

@@ -18,7 +18,7 @@ from onnxjit.passes.rewrite.engine import Outcome, rule
 
 # The left side; then words, scales and perhaps zero points, each in panels. With `int8`, the left
 # side is what `quantize_activations` gives.
-QUANTIZED_GEMM = Primitive("block_product", Role.ANCHOR, in_memory=(0, 1, 2, 3))
+QUANTIZED_GEMM = Primitive("quantized_gemm", Role.ANCHOR, in_memory=(0, 1, 2, 3))
 
 
 @rule(quantized.BLOCK_MATMUL)
@@ -28,7 +28,7 @@ def pack_quantized_weights(tensor: Tensor, context: LoweringContext) -> Outcome:
     if k == 0 or tensor.size == 0:
         return ir.full(tensor.shape, 0, FLOAT32)
     block_size = dims.pin(packed.shape[2]) * 8 // bits
-    group_size = min(block_size, quantized.ROUNDED_RUN) if is_int8 else block_size
+    group_size = min(block_size, quantized.ACTIVATION_GROUP_SIZE) if is_int8 else block_size
     common_zero, scales = _common_value(zero_points), _narrowest(scales)
     zeros = zero_points.dtype if common_zero is None else common_zero
     block_format = BlockFormat(bits, block_size, group_size, scales.dtype, zeros)
