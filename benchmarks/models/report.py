@@ -59,7 +59,8 @@ def _cells(row):
     peer = _PEERS[min(row["speed_up"], key=row["speed_up"].get)]
     arithmetic, memory = row["peak_share"], row["memory_share"]
     bound = f"{memory:.0%} mem." if memory > arithmetic else f"{arithmetic:.0%}" * (arithmetic > 0)
-    return f"{row['seconds']['onnxjit'] * 1e3:.3g} | {speed_up(row):.2f} | {peer} | {bound}"
+    milliseconds = float(f"{row['seconds']['onnxjit'] * 1e3:.3g}")
+    return f"{milliseconds:g} | {speed_up(row):.2f} | {peer} | {bound}"
 
 
 def chart(rows):

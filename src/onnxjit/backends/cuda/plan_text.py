@@ -18,12 +18,12 @@ def plan_lines(
 ) -> Iterator[str]:
     """`sources` gives each function as the dump's `FILE:FUNCTION`."""
     for role, ports in (("input", plan.inputs), ("output", plan.outputs)):
-        yield from (f"{role} {x.dtype}{list(x.shape)} in cell {x.slot}" for x in ports)
+        yield from (f"{role} {x.dtype}{list(x.shape)} in slot {x.slot}" for x in ports)
     for slot, sizes in plan.scratch.items():
-        yield f"cell {slot}: scratch for {', '.join(sorted(map(str, sizes)))} bytes"
+        yield f"slot {slot}: scratch for {', '.join(sorted(map(str, sizes)))} bytes"
     for slot, tensor in constants.items():
         data = np.asarray(evaluate([tensor])[0]).tobytes()
-        yield f"cell {slot}: {len(data)} bytes, {xxhash.xxh3_64_hexdigest(data)}"
+        yield f"slot {slot}: {len(data)} bytes, {xxhash.xxh3_64_hexdigest(data)}"
     yield from _command_lines(plan.commands, sources)
     yield from (f"may raise {x.error.__name__}: {x.message}" for x in plan.failures)
 
