@@ -92,9 +92,12 @@ def test_a_killed_worker_loses_and_doubles_no_row(tmp_path):
 
 
 def replicas():
-    ours = psutil.Process().children(recursive=True)
-    titles = {process: process.as_dict(["cmdline"])["cmdline"] or [""] for process in ours}
-    return {process for process, title in titles.items() if "ServeReplica" in title[0]}
+    found = set()
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):  # It may end while we look.
+            if "ServeReplica" in "".join(process.cmdline()[:1]):
+                found.add(process)
+    return found
 
 
 def wait_until(condition):
